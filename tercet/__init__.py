@@ -1,3 +1,38 @@
 """Tercet: an ONNX inference runtime with CUDA, OpenVINO and CPU providers, and ONNX Runtime's Python API."""
 
+from tercet.errors import (
+    Error,
+    InputError,
+    ModelError,
+    OptionError,
+    ProviderError,
+    ProviderWarning,
+    UnsupportedError,
+)
+from tercet.explain import Explanation, Placement
+from tercet.feeds import NodeArg
+from tercet.options import ExecutionMode, GraphOptimizationLevel, RunOptions, SessionOptions
+from tercet.registry import get_all_providers, get_available_providers
+from tercet.session import InferenceSession
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "Error",
+    "ExecutionMode",
+    "Explanation",
+    "GraphOptimizationLevel",
+    "InferenceSession",
+    "InputError",
+    "ModelError",
+    "NodeArg",
+    "OptionError",
+    "Placement",
+    "ProviderError",
+    "ProviderWarning",
+    "RunOptions",
+    "SessionOptions",
+    "UnsupportedError",
+    "get_all_providers",
+    "get_available_providers",
+]

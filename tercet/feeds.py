@@ -1,0 +1,89 @@
+"""A model's inputs and outputs as users see them, and the check of what users feed."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from tercet import dtypes
+from tercet.errors import InputError, UnsupportedError
+from tercet.graph.check import type_name
+from tercet.graph.nodes import dtype_of
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    name: str
+    # As ONNX writes it: "tensor(float)".
+    type: str
+    # A dimension is a number, the name of a free one, or None.
+    shape: list[int | str | None]
+
+
+def declared_shape(value: ir.Value) -> list[int | str | None] | None:
+    if value.shape is None:
+        return None
+    return [(d if d >= 0 else None) if isinstance(d, int) else d.value or None for d in value.shape]
+
+
+class Feeds:
+    """Turns a user's dict into the arrays that regions take."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self.values = [value for value in graph.inputs if not value.is_initializer()]
+        for value in self.values:
+            if not isinstance(value.type, ir.TensorType) or value.dtype == ir.DataType.UNDEFINED:
+                raise UnsupportedError(f"input {value.name!r} is not a tensor of a known type")
+        self.names = [value.name or "" for value in self.values]
+        self.types = [dtype_of(value) for value in self.values]
+        self._shapes = [declared_shape(value) for value in self.values]
+        self._initializers = {value.name for value in graph.inputs if value.is_initializer()}
+        self.arguments = [
+            NodeArg(name, type_name(value), shape or [])
+            for name, value, shape in zip(self.names, self.values, self._shapes)
+        ]
+        for value, shape in zip(self.values, self._shapes):
+            value.shape = None if shape is None else ir.Shape(shape)
+
+    def arrays(self, feed: Mapping[str, Any]) -> list[np.ndarray]:
+        if not isinstance(feed, Mapping):
+            raise InputError(f"the inputs must be a dict from name to array, not {type(feed).__name__}")
+        for name in feed:
+            if name in self._initializers:
+                raise UnsupportedError(f"input {name!r} has an initializer, which cannot be overridden")
+            if name not in self.names:
+                raise InputError(f"the model has no input {name!r}; its inputs are {self.names}")
+        if missing := [name for name in self.names if name not in feed]:
+            raise InputError(f"no value was given for the inputs {missing}")
+        return [_checked(n, feed[n], dtype, shape) for n, dtype, shape in zip(self.names, self.types, self._shapes)]
+
+
+def _checked(name: str, given: Any, dtype: np.dtype, shape: list[int | str | None] | None) -> np.ndarray:
+    array = _as_array(name, given, dtype)
+    if shape is not None:
+        fixed = [(want, have) for want, have in zip(shape, array.shape) if isinstance(want, int)]
+        if len(shape) != array.ndim or any(want != have for want, have in fixed):
+            raise InputError(f"input {name!r} must have shape {shape}, and has {list(array.shape)}")
+    return np.require(array, dtype, requirements="CAE")
+
+
+def _as_array(name: str, given: Any, dtype: np.dtype) -> np.ndarray:
+    wanted = f"input {name!r} must be {dtypes.name_of(dtype)}"
+    try:
+        array = np.asarray(given, dtypes.STRING if dtype == dtypes.STRING else None)
+        if dtype == dtypes.STRING:
+            texts = [item.decode() if isinstance(item, bytes) else item for item in array.flat]
+            if not all(isinstance(text, str) for text in texts):
+                raise TypeError("it holds something other than text")
+            return np.array(texts, dtype).reshape(array.shape)
+        # Python's numbers have no width of their own, so they take the input's.
+        is_plain = isinstance(given, list | tuple | int | float) and not isinstance(given, np.generic)
+        if is_plain and (array.dtype.kind in ("biuf" if dtype in dtypes.FLOATS else "biu") or not array.size):
+            return np.array(given, dtype)
+    except (ValueError, TypeError, OverflowError, RuntimeError) as error:
+        raise InputError(f"{wanted}, and cannot be read as that: {error}") from None
+    if array.dtype.newbyteorder("=") != dtype:
+        raise InputError(f"{wanted}, and is {array.dtype.name if array.dtype != object else type(given).__name__}")
+    return array

@@ -1,0 +1,68 @@
+"""Convolution and matrix products. Bias and scaling are maps, which fusion turns into epilogues."""
+
+from tercet import dtypes, primitives
+from tercet.errors import require
+from tercet.formula import Term
+from tercet.ops.definition import Call, LayoutRole, operator
+from tercet.ops.trace import Trace, broadcast_shape
+from tercet.ops.window import sliding_window
+from tercet.tensor import Tensor, order_of
+
+
+@operator("Conv", layout_role=LayoutRole.SENSITIVE)
+def conv(trace: Trace, call: Call, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
+    groups, layout, kernel = call["group"], call.layout or "NCHW", w.shape[2:]
+    require(x.rank == w.rank >= 3, "the input and the weights must have the same rank, at least 3")
+    require(groups >= 1 and w.shape[0] % groups == 0, f"{w.shape[0]} filters do not form {groups} groups")
+    require(x.shape[1] == w.shape[1] * groups, f"the input must have {w.shape[1] * groups} channels")
+    require(min(kernel) > 0, "the kernel is empty")
+    require(tuple(call.get("kernel_shape") or kernel) == kernel, "kernel_shape is not that of the weights")
+    window, extents = sliding_window(call, x.shape[2:], kernel)
+    order = order_of(layout, x.rank)
+    y = Tensor.empty((x.shape[0], w.shape[0], *extents), x.dtype, order)
+    if x.size:
+        x = trace.dense(x, order)
+        trace.emit(primitives.Conv(call.label, layout=layout, window=window, groups=groups, x=x, w=w, y=y))
+    else:
+        trace.fill(y)
+    if bias is None:
+        return y
+    require(bias.shape == w.shape[:1], f"the bias must have shape [{w.shape[0]}]")
+    per_channel = trace.reshape(bias, bias.shape + (1,) * len(kernel))
+    return trace.map_into(Tensor.empty(y.shape, y.dtype, order), lambda a, b: a + b, y, per_channel)
+
+
+def _multiply(trace: Trace, a: Tensor, b: Tensor) -> Tensor:
+    require(a.shape[-1] == b.shape[-2], f"the inner dimensions {a.shape[-1]} and {b.shape[-2]} differ")
+    batch = broadcast_shape(a.shape[:-2], b.shape[:-2])
+    y = Tensor.empty((*batch, a.shape[-2], b.shape[-1]), a.dtype)
+    if not a.shape[-1]:
+        return trace.fill(y)
+    a, b = a.broadcast_to(batch + a.shape[-2:]), b.broadcast_to(batch + b.shape[-2:])
+    trace.emit(primitives.MatMul(trace.node, a=a, b=b, y=y))
+    return y
+
+
+@operator("MatMul")
+def matmul(trace: Trace, call: Call, a: Tensor, b: Tensor) -> Tensor:
+    require(a.rank and b.rank, "the inputs cannot be scalars")
+    y = _multiply(trace, a.unsqueeze(0) if a.rank == 1 else a, b.unsqueeze(1) if b.rank == 1 else b)
+    y = y.select(y.rank - 2, 0) if a.rank == 1 else y
+    return y.select(y.rank - 1, 0) if b.rank == 1 else y
+
+
+@operator("Gemm", since=7)
+def gemm(trace: Trace, call: Call, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
+    require(a.rank == b.rank == 2, "A and B must be matrices")
+    y = _multiply(trace, a.permute((1, 0)) if call["transA"] else a, b.permute((1, 0)) if call["transB"] else b)
+    alpha, beta = call["alpha"], call["beta"]
+    is_whole = float(alpha).is_integer() and float(beta).is_integer()
+    wide = dtypes.computed_as(y.dtype) if y.dtype in dtypes.FLOATS or is_whole else dtypes.FLOAT64
+
+    def scaled(term: Term, factor: float) -> Term:
+        return term.cast(wide) if factor == 1 else term.cast(wide) * factor
+
+    if c is None or beta == 0:
+        return y if alpha == 1 else trace.map(lambda p: scaled(p, alpha).cast(y.dtype), y)
+    c = c.broadcast_to(y.shape)
+    return trace.map(lambda p, q: (scaled(p, alpha) + scaled(q, beta)).cast(y.dtype), y, c)

@@ -1,0 +1,48 @@
+"""The geometry of a sliding window, shared by pooling and convolution."""
+
+from tercet.errors import require
+from tercet.ops.definition import Call
+from tercet.primitives import Window
+from tercet.tensor import Shape
+
+# Keeps every coordinate that a kernel forms well inside 32 bits, unless the tensor itself is that large.
+MAX_WINDOW_VALUE = 1 << 28
+
+
+def per_axis(call: Call, name: str, count: int, least: int) -> Shape:
+    """A list attribute of `count` values, each `least` by default and at least that."""
+    values = tuple(call.get(name) or (least,) * count)
+    require(len(values) == count, f"{name} {list(values)} must have {count} values")
+    is_valid = all(least <= value <= MAX_WINDOW_VALUE for value in values)
+    require(is_valid, f"{name} {list(values)} must be from {least} to {MAX_WINDOW_VALUE}")
+    return values
+
+
+def sliding_window(call: Call, extents: Shape, kernel: Shape) -> tuple[Window, Shape]:
+    """The window with its padding made explicit, and the output's spatial extents."""
+    rank = len(extents)
+    require(1 <= rank <= 3, "the input must have a batch axis, a channel axis and 1 to 3 spatial axes")
+    strides, dilations = per_axis(call, "strides", rank, 1), per_axis(call, "dilations", rank, 1)
+    pads = per_axis(call, "pads", 2 * rank, 0)
+    auto_pad = call["auto_pad"] and call.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+    begins, ends, outputs = [], [], []
+    for axis, (extent, stride) in enumerate(zip(extents, strides)):
+        span = (kernel[axis] - 1) * dilations[axis] + 1
+        require(span <= MAX_WINDOW_VALUE, f"the dilated kernel must span at most {MAX_WINDOW_VALUE}")
+        begin, end = (0, 0) if auto_pad == "VALID" else (pads[axis], pads[rank + axis])
+        if auto_pad.startswith("SAME"):
+            count = -(-extent // stride)
+            total = max((count - 1) * stride + span - extent, 0)
+            begin = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+            end = total - begin
+        elif call.get("ceil_mode"):
+            count = -(-(extent + begin + end - span) // stride) + 1
+            if count > 0 and (count - 1) * stride >= extent + begin:
+                count -= 1
+        else:
+            count = (extent + begin + end - span) // stride + 1
+        require(count > 0 or not extent, f"the kernel {list(kernel)} does not fit in the padded input")
+        begins.append(begin)
+        ends.append(end)
+        outputs.append(max(count, 0))
+    return Window(kernel, strides, dilations, tuple(begins), tuple(ends)), tuple(outputs)
