@@ -1,0 +1,1 @@
+"""The seam between plans and a GPU: `base` states it, and `real` and `emulated` implement it."""

@@ -1,0 +1,78 @@
+"""The CUDA execution provider."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import onnx_ir as ir
+
+from gpu_ep.descriptors import Convolution, Descriptor, Gemm
+from gpu_ep.devices.discovery import open_device
+from gpu_ep.plan import Plan, Residence
+from gpu_ep.schedules.context import Context
+from tercet import dtypes
+from tercet.graph.nodes import dtype_of, inputs_of
+from tercet.options import SessionOptions
+from tercet.plan.bind import Program
+from tercet.plan.lowering import LoweringProvider
+from tercet.provider import Region
+from tercet.tensor import Layout
+
+_OPTIONS = ("layout", "emulate", "device_id", "prefer_nhwc", "use_tf32", "assume_unique_indices")
+_ONLY_IN_ONNX_RUNTIME = (
+    "arena_extend_strategy",
+    "cudnn_conv1d_pad_to_nc1d",
+    "cudnn_conv_algo_search",
+    "cudnn_conv_use_max_workspace",
+    "do_copy_in_default_stream",
+    "enable_cuda_graph",
+    "enable_skip_layer_norm_strict_mode",
+    "fuse_conv_bias",
+    "gpu_external_alloc",
+    "gpu_external_empty_cache",
+    "gpu_external_free",
+    "gpu_mem_limit",
+    "has_user_compute_stream",
+    "sdpa_kernel",
+    "tunable_op_enable",
+    "tunable_op_max_tuning_duration_ms",
+    "tunable_op_tuning_enable",
+    "use_ep_level_unified_stream",
+    "user_compute_stream",
+)
+_LIBRARY_CALLS: dict[str, type[Descriptor]] = {"Conv": Convolution, "Gemm": Gemm, "MatMul": Gemm}
+
+
+class CudaProvider(LoweringProvider):
+    name = "CUDAExecutionProvider"
+
+    def __init__(self, options: Mapping[str, Any], session_options: SessionOptions) -> None:
+        super().__init__(options, session_options)
+        self.reject_unknown_options(_OPTIONS, _ONLY_IN_ONNX_RUNTIME)
+        self.choice("layout", ("auto", "NCHW", "NHWC"))
+        self._prefer_nhwc = self.flag("prefer_nhwc")
+        use_tf32, unique = self.flag("use_tf32"), self.flag("assume_unique_indices")
+        self.device = open_device(self.count("device_id"), self.flag("emulate"))
+        self._residence = Residence(self.device)
+        self._context = Context(self.device.sm_count, session_options.use_deterministic_compute, unique, use_tf32)
+
+    def supports(self, node: ir.Node) -> str | None:
+        types = [dtype_of(value) for value in (*inputs_of(node), *node.outputs) if value.dtype is not None]
+        if dtypes.STRING in types:
+            return "strings stay on the CPU"
+        if node.op_type not in _LIBRARY_CALLS:
+            return None
+        if types[0] not in dtypes.FLOATS:
+            return f"cuBLASLt has no {node.op_type} on {dtypes.name_of(types[0])}"
+        return self.device.missing_library(_LIBRARY_CALLS[node.op_type])
+
+    def automatic_layout(self, node: ir.Node) -> Layout | None:
+        # Tensor cores want channels last, and cuDNN would otherwise transpose around every call.
+        is_half_conv = node.op_type == "Conv" and dtype_of(node.outputs[0]) in dtypes.HALVES
+        return "NHWC" if self._prefer_nhwc or is_half_conv else None
+
+    def planner(self, region: Region) -> Callable[[Program], Plan]:
+        kept = [value in region.device_outputs for value in region.outputs]
+        return lambda program: Plan(program, replace(self._context), self._residence, kept)

@@ -1,0 +1,23 @@
+"""Schedules: pure functions from a primitive to the steps that carry it out. None of them imports Numba."""
+
+import importlib
+
+from gpu_ep.schedules.context import Context
+from gpu_ep.steps import Step
+from tercet import primitives
+
+# Each of these modules has a function `schedule(primitive, context) -> list[Step]`.
+_MODULES = {
+    primitives.Map: "map",
+    primitives.Gather: "gather",
+    primitives.Conv: "conv",
+    primitives.MatMul: "matmul",
+    primitives.Pool: "pool",
+    primitives.Scatter: "scatter",
+    primitives.RoiAlign: "roi_align",
+    primitives.GridSample: "grid_sample",
+}
+
+
+def schedule(primitive: primitives.Primitive, context: Context) -> list[Step]:
+    return importlib.import_module(f"{__name__}.{_MODULES[type(primitive)]}").schedule(primitive, context)
