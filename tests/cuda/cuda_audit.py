@@ -52,7 +52,7 @@ def check_kernel(kernel, threads, allow_f64=False, allow_division=False):
         assert binary.registers * threads <= REGISTERS_PER_BLOCK, f"{name} needs too many registers for its block"
     assert allow_f64 or ".f64" not in kernel.ptx, f"{name} computes in float64"
     looped = program_of(kernel).loop_instructions()
-    divisions = [i for i in looped if i.name in ("div", "rem") and not {"f32", "f64"} & set(i.modifiers)]
+    divisions = [i for i in looped if i.name in ("div", "rem") and not {"f32", "f64"} & set(i.opcode.split("."))]
     assert allow_division or not divisions, f"{name} divides integers in a loop: {divisions[0]}"
 
 
