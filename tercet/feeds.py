@@ -21,6 +21,10 @@ class NodeArg:
     # A dimension is a number, the name of a free one, or None.
     shape: list[int | str | None]
 
+    @property
+    def dtype(self) -> np.dtype:
+        return ir.DataType[self.type.removeprefix("tensor(").removesuffix(")").upper()].numpy()
+
 
 def declared_shape(value: ir.Value) -> list[int | str | None] | None:
     if value.shape is None:

@@ -49,7 +49,11 @@ def get_all_providers() -> list[str]:
 
 def get_available_providers() -> list[str]:
     """The providers that work on this machine. CUDA counts only with a real GPU."""
-    return [name for name in _CLASSES if _try_default(name, SessionOptions())]
+    return [name for name in _CLASSES if works(name)]
+
+
+def works(name: str) -> bool:
+    return bool(_try_default(name, SessionOptions()))
 
 
 def _try_default(name: str, session_options: SessionOptions) -> list[Provider]:
@@ -59,7 +63,7 @@ def _try_default(name: str, session_options: SessionOptions) -> list[Provider]:
         return []
 
 
-def _long_name(name: object) -> str:
+def long_name(name: object) -> str:
     if isinstance(name, str) and (name in _CLASSES or name in _ONLY_IN_ONNX_RUNTIME):
         return name
     if isinstance(name, str) and name.lower() in _SHORT_NAMES:
@@ -77,7 +81,7 @@ def _parse(listed: ProviderList) -> dict[str, Mapping[str, Any]]:
         name, options = entry if isinstance(entry, tuple | list) and len(entry) == 2 else (entry, {})
         if not isinstance(options, Mapping):
             raise OptionError(f"the options of provider {name!r} must be a dict, not {options!r}")
-        if parsed.setdefault(_long_name(name), options) != options:
+        if parsed.setdefault(long_name(name), options) != options:
             raise OptionError(f"provider {name!r} is listed twice, with different options")
     return parsed
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import threading
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, cast
 
 import onnx_ir as ir
 
-from tercet.options import GraphOptimizationLevel
+from tercet.options import GraphOptimizationLevel, SessionOptions
 from tercet.plan.bind import Binder, Program
 from tercet.plan.fuse import elide_copies, fuse
 from tercet.primitives import Product
@@ -21,6 +21,10 @@ MAX_PLANS = 128
 
 class LoweringProvider(Provider):
     """A provider that runs the core's primitives. It takes the option `layout`."""
+
+    def __init__(self, options: Mapping[str, Any], session_options: SessionOptions) -> None:
+        super().__init__(options, session_options)
+        self._layout = self.choice("layout", ("auto", "NCHW", "NHWC"))
 
     @abstractmethod
     def planner(self, region: Region) -> Callable[[Program], CompiledRegion]:
@@ -35,8 +39,7 @@ class LoweringProvider(Provider):
         return False
 
     def layout_for(self, node: ir.Node) -> Layout | None:
-        chosen = self.choice("layout", ("auto", "NCHW", "NHWC"))
-        return self.automatic_layout(node) if chosen == "auto" else cast(Layout, chosen)
+        return self.automatic_layout(node) if self._layout == "auto" else cast(Layout, self._layout)
 
     def automatic_layout(self, node: ir.Node) -> Layout | None:
         return None

@@ -1,0 +1,1 @@
+"""The CPU provider: Numba kernels on explicit vectors, run by one compiled loop."""

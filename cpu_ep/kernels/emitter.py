@@ -1,0 +1,173 @@
+"""How the CPU does what LLVM has no portable instruction for: 16-bit floats, maths functions and shuffles."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+
+from cpu_ep import target
+from tercet import dtypes
+from tercet.formula_llvm import Emitter, element_type
+
+_INSTRUCTIONS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "rint": "rint", "fma": "fmuladd"}
+_UINT16, _UINT32 = np.dtype(np.uint16), np.dtype(np.uint32)
+_LANE = ir.IntType(32)
+
+
+class VectorEmitter(Emitter):
+    lanes: int
+
+    def call(self, name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
+        signature = ir.FunctionType(result, [operand.type for operand in operands])
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), operands)
+
+    def suffix(self, dtype: np.dtype) -> str:
+        return f"v{self.lanes}{'f' if dtype.kind == 'f' else 'i'}{8 * dtype.itemsize}"
+
+    def math(self, op: str, dtype: np.dtype, *operands: ir.Value) -> ir.Value:
+        if op == "fma" and dtype.kind != "f":
+            return self.builder.add(self.builder.mul(*operands[:2]), operands[2])
+        if op in _INSTRUCTIONS:
+            return self.call(f"llvm.{_INSTRUCTIONS[op]}.{self.suffix(dtype)}", self.type_of(dtype), *operands)
+        if op == "exp" and dtype == dtypes.FLOAT32:
+            return self._exp(*operands)
+        name, element = op + "f" * (dtype == dtypes.FLOAT32), element_type(dtype)
+        return self.pack([self.call(name, element, *(self.lane(v, i) for v in operands)) for i in range(self.lanes)])
+
+    def _exp(self, x: ir.Value) -> ir.Value:
+        """2**n * exp(r) with |r| <= ln(2) / 2, within 2 units in the last place."""
+        builder, single = self.builder, dtypes.FLOAT32
+
+        def fma(a: ir.Value, b: ir.Value | float, c: ir.Value | float) -> ir.Value:
+            rest = (self.constant(float(np.float32(v)), single) if isinstance(v, float) else v for v in (b, c))
+            return self.math("fma", single, a, *rest)
+
+        x = self.extreme("<", single, self.extreme(">", single, x, self.constant(-104, single)), self.constant(89, single))
+        # Adding 1.5 * 2**23 leaves the nearest integer in the low bits.
+        shifted = fma(x, 1 / math.log(2), 12582912.0)
+        n = builder.fsub(shifted, self.constant(12582912.0, single))
+        coarse = 0.693359375
+        r = fma(n, coarse - math.log(2), fma(n, -coarse, x))
+        result = self.constant(float(np.float32(1 / 5040)), single)
+        for power in reversed(range(7)):
+            result = fma(result, r, 1 / math.factorial(power))
+        # In two halves, so that results near overflow and subnormal ones come out right.
+        whole = builder.sub(builder.bitcast(shifted, self.type_of(dtypes.INT32)), self._word(0x4B400000))
+        half = builder.ashr(whole, self._word(1))
+        for part in (half, builder.sub(whole, half)):
+            scale = builder.shl(builder.add(part, self._word(127)), self._word(23))
+            result = builder.fmul(result, builder.bitcast(scale, result.type))
+        return result
+
+    def extreme(self, symbol: str, dtype: np.dtype, a: ir.Value, b: ir.Value) -> ir.Value:
+        if dtype.kind != "f":
+            return super().extreme(symbol, dtype, a, b)
+        # A lane of all ones is a NaN, and an OR is cheaper than a second blend.
+        builder, bits = self.builder, self.type_of(dtypes.bits_of(dtype))
+        chosen = builder.bitcast(builder.select(self.compare(symbol, dtype, b, a), b, a), bits)
+        if isinstance(b, ir.Constant) and not math.isnan(b.constant[0].constant):
+            return builder.bitcast(chosen, a.type)
+        return builder.bitcast(builder.or_(chosen, builder.sext(builder.fcmp_unordered("uno", b, b), bits)), a.type)
+
+    def _word(self, value: int) -> ir.Value:
+        return self.constant(value, _UINT32)
+
+    def widen(self, bits: ir.Value, dtype: np.dtype) -> ir.Value:
+        builder, single = self.builder, self.type_of(dtypes.FLOAT32)
+        if dtype == dtypes.FLOAT16 and target.CONVERTS_FLOAT16:
+            return builder.fpext(builder.bitcast(bits, ir.VectorType(ir.HalfType(), self.lanes)), single)
+        top = builder.shl(builder.zext(bits, self.type_of(_UINT32)), self._word(16))
+        if dtype == dtypes.BFLOAT16:
+            return builder.bitcast(top, single)
+        magnitude = builder.lshr(builder.and_(top, self._word(0x7FFF0000)), self._word(3))
+        rebiased = builder.fmul(builder.bitcast(magnitude, single), self.constant(2.0**112, dtypes.FLOAT32))
+        is_special = self.compare(">=", _UINT32, magnitude, self._word(0x0F800000))
+        special = builder.or_(magnitude, self._word(0x7F800000))
+        unsigned = builder.select(is_special, special, builder.bitcast(rebiased, top.type))
+        return builder.bitcast(builder.or_(unsigned, builder.and_(top, self._word(1 << 31))), single)
+
+    def narrow(self, value: ir.Value, dtype: np.dtype) -> ir.Value:
+        builder, short = self.builder, self.type_of(_UINT16)
+        if dtype == dtypes.FLOAT16 and target.CONVERTS_FLOAT16:
+            return builder.bitcast(builder.fptrunc(value, ir.VectorType(ir.HalfType(), self.lanes)), short)
+        raw, is_nan = builder.bitcast(value, self.type_of(_UINT32)), builder.fcmp_unordered("uno", value, value)
+        if dtype == dtypes.BFLOAT16:
+            return builder.trunc(builder.select(is_nan, self._word(0x7FC0), self._drop_bits(raw, 16)), short)
+        magnitude = builder.and_(raw, self._word(0x7FFFFFFF))
+        normal = self._drop_bits(builder.sub(magnitude, self._word(112 << 23)), 13)
+        # Adding one half makes the hardware round to float16's smallest step.
+        aligned = builder.fadd(builder.bitcast(magnitude, value.type), self.constant(0.5, dtypes.FLOAT32))
+        subnormal = builder.sub(builder.bitcast(aligned, raw.type), self._word(0x3F000000))
+        is_small = self.compare("<", _UINT32, magnitude, self._word(113 << 23))
+        result = builder.select(is_small, subnormal, self.extreme("<", _UINT32, normal, self._word(0x7C00)))
+        sign = builder.and_(builder.lshr(raw, self._word(16)), self._word(0x8000))
+        return builder.trunc(builder.or_(builder.select(is_nan, self._word(0x7E00), result), sign), short)
+
+    def _drop_bits(self, raw: ir.Value, count: int) -> ir.Value:
+        """Shift right, rounding to even."""
+        builder = self.builder
+        odd = builder.and_(builder.lshr(raw, self._word(count)), self._word(1))
+        rounded = builder.add(builder.add(raw, odd), self._word((1 << (count - 1)) - 1))
+        return builder.lshr(rounded, self._word(count))
+
+    def from_storage(self, stored: ir.Value, dtype: np.dtype) -> ir.Value:
+        return self.widen(stored, dtype) if dtype in dtypes.HALVES else stored
+
+    def to_storage(self, value: ir.Value, dtype: np.dtype) -> ir.Value:
+        return self.narrow(value, dtype) if dtype in dtypes.HALVES else value
+
+    def lane(self, vector: ir.Value, index: int) -> ir.Value:
+        return self.builder.extract_element(vector, _LANE(index))
+
+    def pack(self, elements: Sequence[ir.Value]) -> ir.Value:
+        vector = ir.Constant(ir.VectorType(elements[0].type, len(elements)), None)
+        for index, element in enumerate(elements):
+            vector = self.builder.insert_element(vector, element, _LANE(index))
+        return vector
+
+    def shuffle(self, a: ir.Value, b: ir.Value, picks: Sequence[int]) -> ir.Value:
+        return self.builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(_LANE, len(picks)), list(picks)))
+
+    def splat(self, element: ir.Value) -> ir.Value:
+        single = self.pack([element])
+        return self.shuffle(single, single, [0] * self.lanes)
+
+    def read(self, pointer: ir.Value, stride: int | ir.Value = 1) -> ir.Value:
+        """Elements as stored, `stride` apart. Nothing past the last one is touched."""
+        builder, lanes = self.builder, self.lanes
+        if isinstance(stride, int) and (stride == 1 or lanes == 1):
+            whole = ir.VectorType(pointer.type.pointee, lanes)
+            return builder.load(builder.bitcast(pointer, whole.as_pointer()), align=1)
+        if isinstance(stride, int) and stride == 0:
+            return self.splat(builder.load(pointer, align=1))
+        if isinstance(stride, int) and stride == 2:
+            low, high = self.read(pointer), self.read(self.step(pointer, 1, lanes - 1))
+            return self.shuffle(low, high, [2 * i + (2 * i >= lanes) for i in range(lanes)])
+        return self.pack([builder.load(self.step(pointer, stride, i), align=1) for i in range(lanes)])
+
+    def write(self, pointer: ir.Value, stored: ir.Value, stride: int | ir.Value = 1) -> None:
+        if isinstance(stride, int) and stride == 1:
+            self.builder.store(stored, self.builder.bitcast(pointer, stored.type.as_pointer()), align=1)
+        else:
+            for index in range(self.lanes):
+                self.builder.store(self.lane(stored, index), self.step(pointer, stride, index), align=1)
+
+    def step(self, pointer: ir.Value, stride: int | ir.Value, count: int) -> ir.Value:
+        word = ir.IntType(64)
+        distance = word(stride * count) if isinstance(stride, int) else self.builder.mul(stride, word(count))
+        return self.builder.gep(pointer, [distance])
+
+    def transpose(self, rows: Sequence[ir.Value]) -> list[ir.Value]:
+        """A square tile, by swapping ever smaller off-diagonal blocks."""
+        rows, lanes = list(rows), self.lanes
+        block = lanes // 2
+        while block:
+            low = [i + lanes - block if i & block else i for i in range(lanes)]
+            high = [i + lanes if i & block else i + block for i in range(lanes)]
+            for top in (i for i in range(lanes) if not i & block):
+                pair = rows[top], rows[top + block]
+                rows[top], rows[top + block] = self.shuffle(*pair, low), self.shuffle(*pair, high)
+            block //= 2
+        return rows

@@ -1,0 +1,85 @@
+"""A call of one kernel, described without compiling it."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tercet.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A factory in `cpu_ep.kernels`, as "module.function", and the structure to call it with."""
+
+    factory: str
+    structure: tuple[tuple[str, Hashable], ...]
+
+    @staticmethod
+    def of(factory: str, **structure: Hashable) -> Kernel:
+        return Kernel(factory, tuple(structure.items()))
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """An argument that points at memory of the thread's own."""
+
+    dtype: np.dtype
+    count: int
+
+
+class Status:
+    """An argument that points at two int64: whether an index was out of range, and that index."""
+
+
+STATUS = Status()
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Kernel
+    # Tensors become pointers. The others are Scratch, STATUS, int, float, and tuples of any of these.
+    arguments: dict[str, Any]
+    # How many independent work items there are.
+    items: int
+    # Roughly the processor cycles that all of them take, which decides how many threads pay.
+    cycles: float
+    # Items are large, so threads take them one at a time and not in runs.
+    is_coarse: bool = False
+
+    def leaves(self) -> Iterator[Any]:
+        return _leaves(tuple(self.arguments.values()))
+
+    @property
+    def signature(self) -> tuple[tuple[str, Any], ...]:
+        return tuple((name, _kind(value)) for name, value in self.arguments.items())
+
+    def encode(self, locate: Callable[[Tensor | Scratch | Status], tuple[int, ...]]) -> list[int]:
+        """The arguments as int64 words. A pointer is three: a base, an offset, and a step for each thread."""
+        words: list[int] = []
+        for leaf in self.leaves():
+            if isinstance(leaf, float):
+                words += struct.unpack("q", struct.pack("d", leaf))
+            else:
+                words += [leaf] if isinstance(leaf, int) else locate(leaf)
+        return words
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple):
+        for item in value:
+            yield from _leaves(item)
+    else:
+        yield value
+
+
+def _kind(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_kind, value))
+    if isinstance(value, int | float):
+        return "int" if isinstance(value, int) else "float"
+    return "*int64" if value is STATUS else f"*{value.dtype.name}"
