@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -37,7 +37,7 @@ class Residence:
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.lock = threading.RLock()
+        self.lock = threading.Lock()
         self._arena: Allocation | None = None
         self._constants: WeakKeyDictionary[Buffer, Allocation] = WeakKeyDictionary()
 
@@ -58,45 +58,56 @@ class Residence:
         return self._constants[buffer].address
 
 
-class Plan:
-    """Runs one program. Inputs and outputs pass through the arena, so every address in a command is fixed."""
+class ScheduledProgram:
+    """A program as steps, with the library routines that they call and the buffers that they touch."""
 
-    def __init__(self, program: Program, context: Context, residence: Residence, kept: Sequence[bool]) -> None:
-        """`kept` says which outputs stay on the device."""
-        self._residence, self._device, self._kept = residence, residence.device, kept
-        self._inputs, self._outputs = program.inputs, program.outputs
+    def __init__(self, program: Program, context: Context, device: Device) -> None:
+        self.inputs, self.outputs = program.inputs, program.outputs
         self.steps = [step for primitive in program.primitives for step in schedule(primitive, context)]
-        self._checked = context.checked
-        words = STATUS_WORDS * len(self._checked)
-        self._status = Tensor(context.status_buffer, dtypes.INT64, (words,), (1,))
-        if self._checked:
-            self.steps.insert(0, Memset(self._status))
-        with residence.lock:
-            descriptors = {step.descriptor for step in self.steps if isinstance(step, LibraryCall)}
-            self._routines = {descriptor: self._device.routine(descriptor) for descriptor in descriptors}
-        self._workspaces = [self._workspace(step) for step in self.steps]
-        self._touched = [
-            [buffer for buffer in (*(t.buffer for t in step.tensors), workspace) if _is_placed(buffer)]
-            for step, workspace in zip(self.steps, self._workspaces)
+        self.checked = context.checked
+        self.status = Tensor(context.status_buffer, dtypes.INT64, (len(self.checked), STATUS_WORDS), (STATUS_WORDS, 1))
+        if self.checked:
+            self.steps.insert(0, Memset(self.status))
+        descriptors = {step.descriptor for step in self.steps if isinstance(step, LibraryCall)}
+        self.routines = {descriptor: device.routine(descriptor) for descriptor in descriptors}
+        self.workspaces = [
+            Buffer(self.routines[step.descriptor].workspace_bytes if isinstance(step, LibraryCall) else 0)
+            for step in self.steps
         ]
-        # The commands hold the addresses of the arena that starts here.
-        self._base: int | None = None
+        self.touched = [
+            _in_arena([*(tensor.buffer for tensor in step.tensors), workspace])
+            for step, workspace in zip(self.steps, self.workspaces)
+        ]
+
+    def place(self, keep_inputs: bool = False) -> tuple[dict[Buffer, int], int]:
+        """Offsets in an arena, and its size. Inputs and outputs are there too, so no address ever changes."""
+        first = _in_arena(tensor.buffer for tensor in self.inputs)
+        last = _in_arena(tensor.buffer for tensor in (*self.outputs, self.status))
+        return place([first, *self.touched, last + first if keep_inputs else last], ALIGNMENT)
+
+
+def _in_arena(buffers: Iterable[Buffer]) -> list[Buffer]:
+    return [buffer for buffer in buffers if buffer.data is None and buffer.nbytes]
+
+
+class PlacedPlan:
+    """The commands that run a program in the arena at `base`."""
+
+    def __init__(self, program: ScheduledProgram, residence: Residence, offsets: dict[Buffer, int], base: int) -> None:
+        self.base = base
+        self._program, self._residence, self._device, self._offsets = program, residence, residence.device, offsets
         self._commands: list[Command] = []
-        self._place(self._inputs, ())
-
-    def _workspace(self, step: Step) -> Buffer:
-        return Buffer(self._routines[step.descriptor].workspace_bytes if isinstance(step, LibraryCall) else 0)
-
-    def _place(self, inputs: Sequence[Tensor], preserved: Sequence[Tensor]) -> None:
-        ends = (inputs, (*self._outputs, self._status, *preserved))
-        first, last = ([t.buffer for t in tensors if _is_placed(t.buffer)] for tensors in ends)
-        self._offsets, self.arena_bytes = place([first, *self._touched, last], ALIGNMENT)
+        defined = {tensor.buffer for tensor in program.inputs}
+        for step, workspace, buffers in zip(program.steps, program.workspaces, program.touched):
+            if forget := self._device.forgetter([self._span(b) for b in buffers if b not in defined]):
+                self._commands.append(forget)
+            defined.update(buffers)
+            self._commands.append(self._command(step, workspace))
 
     def _span(self, buffer: Buffer) -> Span:
-        assert self._base is not None
         if buffer.data is not None:
             return Span(self._residence.constant(buffer), buffer.nbytes)
-        return Span(self._base + self._offsets.get(buffer, 0), buffer.nbytes)
+        return Span(self.base + (self._offsets[buffer] if buffer.nbytes else 0), buffer.nbytes)
 
     def _address(self, tensor: Tensor) -> int:
         return self._span(tensor.buffer).address + tensor.byte_offset
@@ -110,57 +121,55 @@ class Plan:
             nbytes = step.y.size * step.y.dtype.itemsize
             return functools.partial(self._device.memset, self._address(step.y), step.byte, nbytes)
         addresses = (*map(self._address, step.tensors), self._span(workspace).address)
-        return functools.partial(self._routines[step.descriptor].run, *addresses)
+        return functools.partial(self._program.routines[step.descriptor].run, *addresses)
 
-    def _settle(self, base: int) -> None:
-        """Make the commands for an arena at `base`."""
-        if base == self._base and self._commands:
-            return
-        self._base, self._commands = base, []
-        commands = []
-        defined = {tensor.buffer for tensor in self._inputs}
-        for step, workspace, buffers in zip(self.steps, self._workspaces, self._touched):
-            if forget := self._device.forgetter([self._span(b) for b in buffers if b not in defined]):
-                commands.append(forget)
-            defined.update(buffers)
-            commands.append(self._command(step, workspace))
-        self._commands = commands
-
-    def _feed(self, inputs: Sequence[Any]) -> None:
-        for tensor, value in zip(self._inputs, inputs):
+    def feed(self, inputs: Sequence[Any]) -> None:
+        for tensor, value in zip(self._program.inputs, inputs):
             if isinstance(value, DeviceValue) and tensor.size:
                 self._device.copy(self._address(tensor), value.memory.address, tensor.buffer.nbytes)
             elif tensor.size:
                 self._device.upload(self._address(tensor), value)
 
-    def _launch(self) -> None:
+    def launch(self) -> None:
         for command in self._commands:
             command()
 
-    def _fetch(self, tensor: Tensor, kept: bool = False) -> Any:
-        if kept:
-            value = DeviceValue(tensor.shape, Allocation(self._device, tensor.buffer.nbytes))
-            if tensor.size:
-                self._device.copy(value.memory.address, self._address(tensor), tensor.buffer.nbytes)
-            return value
+    def results(self, kept: Sequence[bool]) -> list[Any]:
+        """The outputs, left on the device where `kept` says so. Raises InputError if an index was bad."""
+        program = self._program
+        for primitive, (failed, index) in zip(program.checked, self._download(program.status)):
+            if failed:
+                raise InputError(bad_index(primitive, int(index)))
+        return [(self._keep if keep else self._download)(tensor) for tensor, keep in zip(program.outputs, kept)]
+
+    def _download(self, tensor: Tensor) -> np.ndarray:
         array = np.empty(tensor.shape, tensor.dtype)
         if tensor.size:
             self._device.download(array, self._address(tensor))
         return array
 
-    def _results(self) -> list[Any]:
-        for primitive, (failed, index) in zip(self._checked, self._fetch(self._status).reshape(-1, STATUS_WORDS)):
-            if failed:
-                raise InputError(bad_index(primitive, int(index)))
-        return [self._fetch(tensor, kept) for tensor, kept in zip(self._outputs, self._kept)]
+    def _keep(self, tensor: Tensor) -> DeviceValue:
+        memory = Allocation(self._device, tensor.buffer.nbytes)
+        if tensor.size:
+            self._device.copy(memory.address, self._address(tensor), memory.nbytes)
+        return DeviceValue(tensor.shape, memory)
+
+
+class Plan:
+    """Runs a program in its session's arena. `kept` says which outputs stay on the device."""
+
+    def __init__(self, program: Program, context: Context, residence: Residence, kept: Sequence[bool]) -> None:
+        self.residence, self._kept = residence, kept
+        with residence.lock:
+            self.scheduled = ScheduledProgram(program, context, residence.device)
+        self._offsets, self._arena_bytes = self.scheduled.place()
+        self._placed: PlacedPlan | None = None
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
-        with self._residence.lock:
-            self._settle(self._residence.arena(self.arena_bytes))
-            self._feed(inputs)
-            self._launch()
-            return self._results()
-
-
-def _is_placed(buffer: Buffer) -> bool:
-    return buffer.data is None and buffer.nbytes > 0
+        with self.residence.lock:
+            base = self.residence.arena(self._arena_bytes)
+            if self._placed is None or self._placed.base != base:
+                self._placed = PlacedPlan(self.scheduled, self.residence, self._offsets, base)
+            self._placed.feed(inputs)
+            self._placed.launch()
+            return self._placed.results(self._kept)

@@ -51,7 +51,6 @@ class CudaProvider(LoweringProvider):
     def __init__(self, options: Mapping[str, Any], session_options: SessionOptions) -> None:
         super().__init__(options, session_options)
         self.reject_unknown_options(_OPTIONS, _ONLY_IN_ONNX_RUNTIME)
-        self.choice("layout", ("auto", "NCHW", "NHWC"))
         self._prefer_nhwc = self.flag("prefer_nhwc")
         use_tf32, unique = self.flag("use_tf32"), self.flag("assume_unique_indices")
         self.device = open_device(self.count("device_id"), self.flag("emulate"))

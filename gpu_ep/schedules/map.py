@@ -7,7 +7,7 @@ from gpu_ep.schedules.context import Context, widest_pack
 from gpu_ep.steps import SECTOR_BYTES, THREADS, Divisor, Fixed, Kernel, Launch, Memset, Step, View, ceil_div
 from tercet.formula import Formula, Term
 from tercet.primitives import Map
-from tercet.tensor import Tensor, collapse
+from tercet.tensor import Order, Tensor, collapse
 
 # A flat map this long is worth a second launch for the few elements that do not fill a pack.
 SPLIT_ELEMENTS = 1 << 16
@@ -35,6 +35,16 @@ def copy(source: Tensor, y: Tensor, context: Context) -> list[Step]:
 
 def fill(y: Tensor, value: float, context: Context) -> list[Step]:
     return schedule(Map("", Formula.constant(value, y.dtype), (), y), context)
+
+
+def dense(x: Tensor, order: Order, context: Context, alignment: int = 1) -> tuple[Tensor, list[Step]]:
+    """x dense in this axis order and at a multiple of `alignment` bytes, and the steps that make it so."""
+    if x.is_dense(order) and x.byte_offset % alignment == 0:
+        return x, []
+    if x.is_constant:
+        return context.relaid(x, order), []
+    y = Tensor.empty(x.shape, x.dtype, order)
+    return y, copy(x, y, context)
 
 
 def schedule(primitive: Map, context: Context) -> list[Step]:

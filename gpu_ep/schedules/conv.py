@@ -1,0 +1,57 @@
+"""Convolution through cuDNN, with copies for whatever its engines cannot be relied on to take."""
+
+from gpu_ep.descriptors import Convolution, Image
+from gpu_ep.schedules.context import Context
+from gpu_ep.schedules.map import copy, dense, fill
+from gpu_ep.steps import VECTOR_BYTES, LibraryCall, Step
+from tercet import dtypes
+from tercet.primitives import Conv, Window
+from tercet.tensor import Layout, Tensor, dense_strides, order_of
+
+
+def schedule(conv: Conv, context: Context) -> list[Step]:
+    # cuDNN's float64 engines are for channels first.
+    layout = "NCHW" if conv.y.dtype == dtypes.FLOAT64 else conv.layout
+    order = order_of(layout, conv.y.rank)
+    x, window, padding = _evenly_padded(conv, layout, context)
+    x, moving_x = dense(x, order, context, VECTOR_BYTES)
+    w, moving_w = dense(conv.w, order, context, VECTOR_BYTES)
+    is_direct = conv.y.is_dense(order) and conv.y.byte_offset % VECTOR_BYTES == 0
+    y = conv.y if is_direct else Tensor.empty(conv.y.shape, conv.y.dtype, order)
+    descriptor = Convolution(
+        y.dtype,
+        _image(x, layout),
+        _image(w, layout),
+        _image(y, layout),
+        window.with_rank(max(y.rank - 2, 2)),
+        context.use_tf32,
+        context.deterministic,
+    )
+    moving_y = [] if is_direct else copy(y, conv.y, context)
+    return [*padding, *moving_x, *moving_w, LibraryCall(descriptor, x, w, y), *moving_y]
+
+
+def _image(tensor: Tensor, layout: Layout) -> Image:
+    """cuDNN has no 1-D convolution, and reads the layout from every stride, even of an axis of extent 1."""
+    shape = tensor.unsqueeze(2).shape if tensor.rank == 3 else tensor.shape
+    return Image(shape, dense_strides(shape, order_of(layout, len(shape))))
+
+
+def _evenly_padded(conv: Conv, layout: Layout, context: Context) -> tuple[Tensor, Window, list[Step]]:
+    """An input and a window with equal pads at both ends, which few of cuDNN's engines do without."""
+    x, window = conv.x, conv.window
+    even, before, extents = [], [], []
+    for extent, outputs, (taps, stride, dilation, begin, end) in zip(x.shape[2:], conv.y.shape[2:], zip(*window)):
+        # The end padding matters only through the number of windows that fit.
+        if (extent + 2 * begin - (taps - 1) * dilation - 1) // stride + 1 == outputs:
+            end = begin
+        even.append(min(begin, end))
+        before.append(begin - even[-1])
+        extents.append(extent + abs(begin - end))
+    window = window._replace(pads_begin=tuple(even), pads_end=tuple(even))
+    if tuple(extents) == x.shape[2:]:
+        return x, window, []
+    inner = padded = Tensor.empty((*x.shape[:2], *extents), x.dtype, order_of(layout, x.rank))
+    for axis, start in enumerate(before, 2):
+        inner = inner.slice(axis, start, x.shape[axis])
+    return padded, window, fill(padded, 0, context) + copy(x, inner, context)
