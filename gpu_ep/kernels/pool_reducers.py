@@ -1,0 +1,117 @@
+"""The arithmetic of each kind of pooling, as intrinsics that take a `Reducer`.
+
+A partial result is a pair: a pack of values and, for MaxPool's indices, the place of each in its plane.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from gpu_ep.kernels.arithmetic import F32, I16, I32, Operand, add, apply, compare, convert, ptx
+from gpu_ep.kernels.binding import Pointer, Value, index_dtype, intrinsic
+from gpu_ep.kernels.intrinsics import _join, _split, load, where
+from gpu_ep.schedules.pool_arguments import Reducer
+from tercet import dtypes
+
+Partial = tuple[Value, Value]
+# Larger or fractional exponents go through the maths library.
+MAX_MULTIPLIED_EXPONENT = 16
+NOWHERE = -1
+
+
+@intrinsic
+def nothing(builder: ir.IRBuilder, reducer: Reducer, source: Pointer, lanes: int) -> Partial:
+    """The result of no taps."""
+    identity = dtypes.lowest(reducer.half or source.dtype) if reducer.kind == "max" else 0
+    if reducer.half:
+        identity = int(np.array(identity, reducer.half).view(source.dtype))
+    values = convert(builder, identity, dtypes.computed_as(source.dtype), lanes)
+    return values, convert(builder, NOWHERE, index_dtype(), lanes)
+
+
+@intrinsic
+def tap(builder: ir.IRBuilder, reducer: Reducer, source: Pointer, lanes: int, place: Operand = 0) -> Partial:
+    """The result of the one pack at `source`."""
+    values = load(builder, source, 0, lanes)
+    if reducer.kind == "lp":
+        base = values if reducer.p % 2 == 0 else apply("abs", builder, values)
+        if reducer.p in range(MAX_MULTIPLIED_EXPONENT + 1):
+            values = functools.reduce(functools.partial(apply, "mul", builder), [base] * int(reducer.p))
+        else:
+            values = apply("pow", builder, base, reducer.p)
+    return values, convert(builder, place, index_dtype(), lanes)
+
+
+def either(builder: ir.IRBuilder, condition: Value, chosen: Partial, otherwise: Partial) -> Partial:
+    return where(builder, condition, chosen[0], otherwise[0]), where(builder, condition, chosen[1], otherwise[1])
+
+
+def _larger_halves(builder: ir.IRBuilder, half: np.dtype, a: Value, b: Value) -> Value:
+    """The maximum of 16-bit floats is exact, so it needs no widening and takes two lanes at a time."""
+    name = "f16" if half == dtypes.FLOAT16 else "bf16"
+    if len(a.lanes) == 1:
+        return Value(a.dtype, [ptx(builder, f"max.NaN.{name} $0, $1, $2;", I16, *a.lanes, *b.lanes)])
+    lanes = []
+    for first in range(0, len(a.lanes), 2):
+        words = (_join(builder, pack.lanes[first : first + 2], I32) for pack in (a, b))
+        lanes += _split(builder, ptx(builder, f"max.NaN.{name}x2 $0, $1, $2;", I32, *words), I16)
+    return Value(a.dtype, lanes)
+
+
+@intrinsic
+def combine(builder: ir.IRBuilder, reducer: Reducer, earlier: Partial, later: Partial) -> Partial:
+    (a, place), (b, _) = earlier, later
+    if reducer.half:
+        return _larger_halves(builder, reducer.half, a, b), place
+    if not reducer.indexed:
+        return apply("maximum" if reducer.kind == "max" else "add", builder, a, b), place
+    stays = apply("or", builder, compare(">=", builder, a, b), compare("!=", builder, a, a))
+    if reducer.masked:
+        stays = apply("and", builder, stays, compare("!=", builder, place, NOWHERE))
+    return either(builder, stays, earlier, later)
+
+
+@intrinsic
+def across_lanes(builder: ir.IRBuilder, reducer: Reducer, partial: Partial) -> Partial:
+    """All the lanes of a pack combined into one."""
+    while middle := len(partial[0].lanes) // 2:
+        sides: Any = [[Value(v.dtype, v.lanes[i : i + middle]) for v in partial] for i in (0, middle)]
+        partial = combine(builder, reducer, *sides)
+    return partial
+
+
+@intrinsic
+def fold(
+    builder: ir.IRBuilder, reducer: Reducer, source: Pointer, offsets: Value, end: Value, lanes: int
+) -> Partial:
+    """The packs at those of the rising `offsets` that are below `end`, as the first must be.
+
+    The others read the first again, so that no load is in a branch and all are in flight together.
+    """
+    first, *others = (Value(offsets.dtype, [lane]) for lane in offsets.lanes)
+    partials = [tap(builder, reducer, add(builder, source, first), lanes)]
+    for offset in others:
+        is_wanted = compare("<", builder, offset, end)
+        partial = tap(builder, reducer, add(builder, source, where(builder, is_wanted, offset, first)), lanes)
+        if reducer.kind != "max":
+            partial = either(builder, is_wanted, partial, nothing(builder, reducer, source, lanes))
+        partials.append(partial)
+    return functools.reduce(functools.partial(combine, builder, reducer), partials)
+
+
+@intrinsic
+def finish(builder: ir.IRBuilder, reducer: Reducer, total: Value, count: Operand) -> Value:
+    """An output, from the values of a partial result and an average's divisor."""
+    if reducer.kind == "lp" and reducer.p != 1:
+        return apply("sqrt", builder, total) if reducer.p == 2 else apply("pow", builder, total, 1 / reducer.p)
+    if reducer.kind != "average":
+        return total
+    (divisor,) = convert(builder, count, total.dtype).lanes
+    if total.dtype == dtypes.FLOAT32 and isinstance(count, Value):
+        # Within one unit in the last place, where a division takes ten instructions and a branch.
+        reciprocal = ptx(builder, "rcp.approx.ftz.f32 $0, $1;", F32, divisor)
+    else:
+        reciprocal = builder.fdiv(divisor.type(1), divisor)
+    return apply("mul", builder, total, Value(total.dtype, [reciprocal]))
