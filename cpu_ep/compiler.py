@@ -41,7 +41,11 @@ def _library(kernel: Kernel, signature: Any) -> Any:
     module, factory = kernel.factory.split(".")
     function = getattr(importlib.import_module(f"cpu_ep.kernels.{module}"), factory)(**dict(kernel.structure))
     names = list(inspect.signature(function).parameters)
-    kinds = dict.fromkeys(names, "int") if signature is None else {"first": "int", "last": "int", **dict(signature)}
+    kinds = (
+        dict.fromkeys(names, "int")
+        if signature is None
+        else {"first": "int", "last": "int", **dict(signature)}
+    )
     assert set(kinds) == set(names), f"{kernel.factory} takes {names}, and is given {list(kinds)}"
     flags = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.forceinline = True
@@ -81,15 +85,21 @@ def _entry_point(result: Any, names: list[str], signature: Any) -> ir.Module:
         if kind in ("int", "float"):
             return builder.bitcast(next(words), context.get_value_type(_numba_type(kind)))
         base, offset, step = next(words), next(words), next(words)
-        address = builder.add(builder.add(word(entry.args[1], base), offset), builder.mul(step, entry.args[2]))
+        address = builder.add(
+            builder.add(word(entry.args[1], base), offset), builder.mul(step, entry.args[2])
+        )
         return builder.inttoptr(address, context.get_value_type(_numba_type(kind)))
 
     values = dict(zip(names, entry.args))
     if signature is not None:
         words = (word(entry.args[0], _WORD(index)) for index in count())
-        values = {"first": entry.args[3], "last": entry.args[4]} | {n: decode(kind, words) for n, kind in signature}
+        values = {"first": entry.args[3], "last": entry.args[4]} | {
+            n: decode(kind, words) for n, kind in signature
+        }
     returned, parameters = result.signature.return_type, result.signature.args
     callee = context.declare_function(module, result.fndesc)
-    _, value = context.call_conv.call_function(builder, callee, returned, parameters, [values[n] for n in names])
+    _, value = context.call_conv.call_function(
+        builder, callee, returned, parameters, [values[n] for n in names]
+    )
     builder.ret(value if isinstance(returned, types.Integer) else _WORD(0))
     return module

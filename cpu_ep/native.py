@@ -19,9 +19,9 @@ _SOURCES = (_PACKAGE / "kernels", _PACKAGE / "compiler.py", _PACKAGE / "target.p
 
 # Each kernel has an engine to itself, because symbol names from different processes can collide.
 _loaded: dict[tuple[Kernel, Any], tuple[int, llvm.ExecutionEngine]] = {}
-_lock = threading.RLock()
+_lock = threading.Lock()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def address_of(kernel: Kernel, signature: Any) -> int:

@@ -27,7 +27,9 @@ REUSE_OUTPUTS_FROM_BYTES = 32 << 10
 
 @functools.cache
 def _runner() -> Callable[[tuple], int]:
-    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.py_object)(native.address_of(Kernel.of("runner.run_plan"), None))
+    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.py_object)(
+        native.address_of(Kernel.of("runner.run_plan"), None)
+    )
 
 
 def _aligned(nbytes: int) -> int:
@@ -74,7 +76,9 @@ class Plan:
     def _encode_arguments(self, bases: dict[Buffer, int]) -> list[list[int]]:
         """Lays the workspace out as a header, the temporaries, and each thread's scratch."""
         tensors = [[leaf for leaf in launch.leaves() if isinstance(leaf, Tensor)] for _, launch in self.steps]
-        temporaries = [[t.buffer for t in used if not t.is_constant and t.buffer not in bases] for used in tensors]
+        temporaries = [
+            [t.buffer for t in used if not t.is_constant and t.buffer not in bases] for used in tensors
+        ]
         offsets, arena_bytes = place(temporaries, ALIGNMENT)
         header = _aligned(8 * (r.BASES + r.BASE_ARRAYS + len(bases)))
         scratch_offsets: dict[int, int] = {}
@@ -117,6 +121,8 @@ class Plan:
                 outputs.append(workspace.outputs[len(outputs)].array(shape, dtype, nbytes))
         failed = self._run((self._words, workspace.arena, *inputs, *outputs))
         if failed >= 0:
-            raise InputError(bad_index(self.steps[failed][0], int(workspace.arena.view(np.int64)[r.STATUS_INDEX])))
+            raise InputError(
+                bad_index(self.steps[failed][0], int(workspace.arena.view(np.int64)[r.STATUS_INDEX]))
+            )
         self._workspaces.append(workspace)
         return outputs

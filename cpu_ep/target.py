@@ -9,7 +9,9 @@ from tercet.dtypes import computed_as
 
 # Numba reads the same two variables, so that they pick another target for both of us.
 NAME = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
-FEATURES = os.environ.get("NUMBA_CPU_FEATURES", "" if NAME == "generic" else llvm.get_host_cpu_features().flatten())
+FEATURES = os.environ.get(
+    "NUMBA_CPU_FEATURES", "" if NAME == "generic" else llvm.get_host_cpu_features().flatten()
+)
 TRIPLE = llvm.get_process_triple()
 
 IS_X86 = TRIPLE.startswith("x86_64")

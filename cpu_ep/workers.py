@@ -14,7 +14,9 @@ from tercet.options import MAX_THREADS
 
 # CPython's own locks are portable, and work without the GIL.
 _new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
-_acquire = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(("PyThread_acquire_lock", ctypes.pythonapi))
+_acquire = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
+    ("PyThread_acquire_lock", ctypes.pythonapi)
+)
 _release = ctypes.pythonapi.PyThread_release_lock
 
 
@@ -29,8 +31,8 @@ class _Workers:
     def reset(self) -> None:
         """A forked child has none of its parent's threads, and starts its own when it needs them."""
         self._words[:] = 0
-        self._words[r.POOL_ACQUIRE] = ctypes.cast(_acquire, ctypes.c_void_p).value
-        self._words[r.POOL_RELEASE] = ctypes.cast(_release, ctypes.c_void_p).value
+        self._words[r.POOL_ACQUIRE] = ctypes.cast(_acquire, ctypes.c_void_p).value or 0
+        self._words[r.POOL_RELEASE] = ctypes.cast(_release, ctypes.c_void_p).value or 0
         self._lock = threading.Lock()
         # The calling thread counts.
         self.threads = 1
@@ -43,7 +45,9 @@ class _Workers:
                 lock = _new_lock()
                 _acquire(lock, 1)
                 self._words[r.POOL_SEATS + thread * r.LINE + r.SEAT_LOCK] = lock
-                threading.Thread(target=serve, args=(self.address, thread), name="tercet-cpu", daemon=True).start()
+                threading.Thread(
+                    target=serve, args=(self.address, thread), name="tercet-cpu", daemon=True
+                ).start()
                 self.threads = thread + 1
 
 

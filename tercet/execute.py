@@ -12,7 +12,9 @@ from tercet.provider import CompiledRegion, Region
 
 
 class Executor:
-    def __init__(self, inputs: Sequence[ir.Value], regions: Sequence[Region], outputs: Sequence[ir.Value]) -> None:
+    def __init__(
+        self, inputs: Sequence[ir.Value], regions: Sequence[Region], outputs: Sequence[ir.Value]
+    ) -> None:
         self._inputs, self._outputs = list(inputs), list(outputs)
         self.compiled = [(region, region.provider.compile(region)) for region in regions]
         last_reader = {value: region for region in regions for value in region.inputs}
@@ -36,9 +38,11 @@ class Executor:
         return results
 
     def shortcut(self, arrays: Sequence[np.ndarray]) -> CompiledRegion:
-        """What runs inputs of these shapes with the least overhead: the plan itself, if it is the whole graph."""
+        """The quickest way to run inputs of these shapes: the plan itself, if it is the whole graph."""
         if len(self.compiled) == 1:
             region, run = self.compiled[0]
             if (region.inputs, region.outputs) == (self._inputs, self._outputs):
-                return run.plan_for(arrays) if isinstance(run, PlanCache) and not run.depends_on_values else run
+                return (
+                    run.plan_for(arrays) if isinstance(run, PlanCache) and not run.depends_on_values else run
+                )
         return self

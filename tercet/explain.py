@@ -40,7 +40,10 @@ class Explanation(list[Placement]):
 
 
 def explain(
-    nodes: Sequence[ir.Node], removed: dict[int, str], partition: Partition, layouts: dict[ir.Node, NodeLayout]
+    nodes: Sequence[ir.Node],
+    removed: dict[int, str],
+    partition: Partition,
+    layouts: dict[ir.Node, NodeLayout],
 ) -> Explanation:
     """`nodes` are those of the model as it was loaded."""
     region_of = {node: region for region in partition.regions for node in region.nodes}

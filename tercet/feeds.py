@@ -61,7 +61,10 @@ class Feeds:
                 raise InputError(f"the model has no input {name!r}; its inputs are {self.names}")
         if missing := [name for name in self.names if name not in feed]:
             raise InputError(f"no value was given for the inputs {missing}")
-        return [_checked(n, feed[n], dtype, shape) for n, dtype, shape in zip(self.names, self.types, self._shapes)]
+        return [
+            _checked(n, feed[n], dtype, shape)
+            for n, dtype, shape in zip(self.names, self.types, self._shapes)
+        ]
 
 
 def _checked(name: str, given: Any, dtype: np.dtype, shape: list[int | str | None] | None) -> np.ndarray:
@@ -70,7 +73,7 @@ def _checked(name: str, given: Any, dtype: np.dtype, shape: list[int | str | Non
         fixed = [(want, have) for want, have in zip(shape, array.shape) if isinstance(want, int)]
         if len(shape) != array.ndim or any(want != have for want, have in fixed):
             raise InputError(f"input {name!r} must have shape {shape}, and has {list(array.shape)}")
-    return np.require(array, dtype, requirements="CAE")
+    return np.require(array, dtype, requirements=["C", "A", "E"])
 
 
 def _as_array(name: str, given: Any, dtype: np.dtype) -> np.ndarray:
@@ -89,5 +92,7 @@ def _as_array(name: str, given: Any, dtype: np.dtype) -> np.ndarray:
     except (ValueError, TypeError, OverflowError, RuntimeError) as error:
         raise InputError(f"{wanted}, and cannot be read as that: {error}") from None
     if array.dtype.newbyteorder("=") != dtype:
-        raise InputError(f"{wanted}, and is {array.dtype.name if array.dtype != object else type(given).__name__}")
+        raise InputError(
+            f"{wanted}, and is {array.dtype.name if array.dtype != object else type(given).__name__}"
+        )
     return array

@@ -1,4 +1,4 @@
-"""Formulas as LLVM instructions. Both kernel compilers use this; each adds what its device does its own way."""
+"""Formulas as LLVM instructions. Each kernel compiler adds what its device does in its own way."""
 
 from __future__ import annotations
 
@@ -62,13 +62,17 @@ class Emitter(ABC):
             else:
                 source = dtypes.computed_as(np.dtype(formula.steps[step.operands[-1]].dtype))
                 is_cast = step.op == "cast"
-                value = self.cast(operands[0], source, dtype) if is_cast else self.op(step.op, source, *operands)
+                value = (
+                    self.cast(operands[0], source, dtype) if is_cast else self.op(step.op, source, *operands)
+                )
             values.append(value)
         return values[-1]
 
     def compare(self, symbol: str, dtype: np.dtype, a: ir.Value, b: ir.Value) -> ir.Value:
         if dtype.kind == "f":
-            return (self.builder.fcmp_unordered if symbol == "!=" else self.builder.fcmp_ordered)(symbol, a, b)
+            return (self.builder.fcmp_unordered if symbol == "!=" else self.builder.fcmp_ordered)(
+                symbol, a, b
+            )
         return (self.builder.icmp_signed if dtype.kind == "i" else self.builder.icmp_unsigned)(symbol, a, b)
 
     def op(self, op: str, dtype: np.dtype, *operands: ir.Value) -> ir.Value:
@@ -154,4 +158,6 @@ class Emitter(ABC):
             return builder.urem(a, divisor)
         rest = builder.srem(a, divisor)
         signs_differ = self.compare("<", dtype, builder.xor(rest, divisor), zero)
-        return builder.select(builder.and_(signs_differ, self._is_set(rest, dtype)), builder.add(rest, b), rest)
+        return builder.select(
+            builder.and_(signs_differ, self._is_set(rest, dtype)), builder.add(rest, b), rest
+        )

@@ -121,7 +121,7 @@ class Product(Primitive):
 
 @dataclass(frozen=True, kw_only=True)
 class Conv(Product):
-    """x [N, C, 1 to 3 spatial axes] and y are dense in `layout`; w [M, C / groups, *kernel] has any strides."""
+    """x [N, C, 1 to 3 spatial axes] and y are dense in `layout`; w [M, C / groups, *kernel] is any view."""
 
     layout: Layout
     window: Window
@@ -148,7 +148,7 @@ class Scatter(Primitive):
     """For each position p of `updates`, in row-major order, combines updates[p] into an element of y's buffer.
 
     That element is y[p], moved by index * stride along each of `axes`; the indices are indices[p, :].
-    `y` has the shape of `updates`. Two positions can meet only if they differ in nothing but the axes where
+    `y` has the shape of `updates`. Two positions can meet only if they differ just in the axes where
     y's stride is 0; along the others they are independent. `indices` has one more axis, of len(axes) (which
     may be 0), is int32 or int64, and has stride 0 along the axes of a slice that one index moves whole.
 

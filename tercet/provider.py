@@ -45,7 +45,7 @@ class Region:
 
 
 class Provider(ABC):
-    """The constructor raises OptionError for a bad option, and ProviderError if this machine cannot run it."""
+    """The constructor raises OptionError for a bad option, and ProviderError if it cannot run here."""
 
     name: ClassVar[str]
     # False for a provider that lays tensors out by itself.

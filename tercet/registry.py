@@ -24,8 +24,32 @@ _CLASSES = {
 _ONLY_IN_ONNX_RUNTIME = [
     f"{name}ExecutionProvider"
     for name in (
-        *("ACL", "ArmNN", "Azure", "CANN", "CoreML", "Dml", "Dnnl", "Js", "MIGraphX", "Nnapi", "NvTensorRTRTX"),
-        *("QNN", "ROCM", "Rknpu", "SNPE", "Tensorrt", "Tvm", "VSINPU", "VitisAI", "WebGpu", "WebNN", "Xnnpack"),
+        *(
+            "ACL",
+            "ArmNN",
+            "Azure",
+            "CANN",
+            "CoreML",
+            "Dml",
+            "Dnnl",
+            "Js",
+            "MIGraphX",
+            "Nnapi",
+            "NvTensorRTRTX",
+        ),
+        *(
+            "QNN",
+            "ROCM",
+            "Rknpu",
+            "SNPE",
+            "Tensorrt",
+            "Tvm",
+            "VSINPU",
+            "VitisAI",
+            "WebGpu",
+            "WebNN",
+            "Xnnpack",
+        ),
     )
 ]
 

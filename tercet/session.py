@@ -34,7 +34,9 @@ class InferenceSession:
         provider_options: Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
         if not isinstance(sess_options, SessionOptions | None):
-            raise OptionError(f"sess_options must be a tercet.SessionOptions, not {type(sess_options).__name__}")
+            raise OptionError(
+                f"sess_options must be a tercet.SessionOptions, not {type(sess_options).__name__}"
+            )
         self._options = copy.copy(sess_options) or SessionOptions()
         listed = providers or self._options.providers
         if provider_options:
@@ -49,7 +51,9 @@ class InferenceSession:
         nodes = list(graph)
         removed = simplify(graph)
         self._outputs = [
-            NodeArg(value.name or "", type_name(value), (declared_shape(value) if shape is None else shape) or [])
+            NodeArg(
+                value.name or "", type_name(value), (declared_shape(value) if shape is None else shape) or []
+            )
             for value, shape in zip(graph.outputs, declared)
         ]
         self._output_positions = {output.name: position for position, output in enumerate(self._outputs)}
@@ -79,7 +83,7 @@ class InferenceSession:
                 if type(array) is not np.ndarray or array.dtype is not dtype or array.shape != shape:
                     break
                 if not array.flags.carray:
-                    array = np.require(array, requirements="CA")
+                    array = np.require(array, requirements=["C", "A"])
                 arrays.append(array)
         positions = self._positions(output_names) if output_names else None
         try:

@@ -30,7 +30,9 @@ def _evaluator(formula: Formula, access: tuple[str, ...], rows: int, lanes: int)
             ):
                 turned = how == "across" and rows == lanes
                 starts = [emit.step(pointer, along if turned else down, row) for row in range(rows)]
-                operands.append((kind.element, starts, 1 if turned else _CONSTANT_STRIDES.get(how, along), turned))
+                operands.append(
+                    (kind.element, starts, 1 if turned else _CONSTANT_STRIDES.get(how, along), turned)
+                )
             tiles = []
             for dtype, starts, stride, turned in operands[1:]:
                 tile = [emit.from_storage(emit.read(start, stride), dtype) for start in starts]
@@ -60,7 +62,11 @@ def block_mapper(formula: Formula, access: tuple[str, ...], lanes: int) -> Any:
             for row in range(0, rows, tile_rows):
                 start = advance(pointers, row_strides, min(row, rows - tile_rows))
                 for column in range(0, columns, lanes):
-                    on_tile(advance(start, column_strides, min(column, columns - lanes)), row_strides, column_strides)
+                    on_tile(
+                        advance(start, column_strides, min(column, columns - lanes)),
+                        row_strides,
+                        column_strides,
+                    )
         else:
             for row in range(rows):
                 start = advance(pointers, row_strides, row)
@@ -73,7 +79,9 @@ def block_mapper(formula: Formula, access: tuple[str, ...], lanes: int) -> Any:
 def blocks(formula: Formula, access: tuple[str, ...], lanes: int) -> Callable[..., None]:
     map_block = block_mapper(formula, access, lanes)
 
-    def kernel(first: int, last: int, pointers: Any, extents: Any, strides: Any, inner: Any, parts: Any) -> None:
+    def kernel(
+        first: int, last: int, pointers: Any, extents: Any, strides: Any, inner: Any, parts: Any
+    ) -> None:
         """An item is one block of the two inner loops, each cut into near-equal parts."""
         (rows, row_strides), (columns, column_strides) = inner
         row_parts, column_parts = parts

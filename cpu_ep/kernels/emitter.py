@@ -11,7 +11,14 @@ from cpu_ep import target
 from tercet import dtypes
 from tercet.formula_llvm import Emitter, element_type
 
-_INSTRUCTIONS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "rint": "rint", "fma": "fmuladd"}
+_INSTRUCTIONS = {
+    "abs": "fabs",
+    "sqrt": "sqrt",
+    "floor": "floor",
+    "ceil": "ceil",
+    "rint": "rint",
+    "fma": "fmuladd",
+}
 _UINT16, _UINT32 = np.dtype(np.uint16), np.dtype(np.uint32)
 _LANE = ir.IntType(32)
 
@@ -21,7 +28,9 @@ class VectorEmitter(Emitter):
 
     def call(self, name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
         signature = ir.FunctionType(result, [operand.type for operand in operands])
-        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), operands)
+        return self.builder.call(
+            cgutils.get_or_insert_function(self.builder.module, signature, name), operands
+        )
 
     def suffix(self, dtype: np.dtype) -> str:
         return f"v{self.lanes}{'f' if dtype.kind == 'f' else 'i'}{8 * dtype.itemsize}"
@@ -34,17 +43,23 @@ class VectorEmitter(Emitter):
         if op == "exp" and dtype == dtypes.FLOAT32:
             return self._exp(*operands)
         name, element = op + "f" * (dtype == dtypes.FLOAT32), element_type(dtype)
-        return self.pack([self.call(name, element, *(self.lane(v, i) for v in operands)) for i in range(self.lanes)])
+        return self.pack(
+            [self.call(name, element, *(self.lane(v, i) for v in operands)) for i in range(self.lanes)]
+        )
 
     def _exp(self, x: ir.Value) -> ir.Value:
         """2**n * exp(r) with |r| <= ln(2) / 2, within 2 units in the last place."""
         builder, single = self.builder, dtypes.FLOAT32
 
         def fma(a: ir.Value, b: ir.Value | float, c: ir.Value | float) -> ir.Value:
-            rest = (self.constant(float(np.float32(v)), single) if isinstance(v, float) else v for v in (b, c))
+            rest = (
+                self.constant(float(np.float32(v)), single) if isinstance(v, float) else v for v in (b, c)
+            )
             return self.math("fma", single, a, *rest)
 
-        x = self.extreme("<", single, self.extreme(">", single, x, self.constant(-104, single)), self.constant(89, single))
+        x = self.extreme(
+            "<", single, self.extreme(">", single, x, self.constant(-104, single)), self.constant(89, single)
+        )
         # Adding 1.5 * 2**23 leaves the nearest integer in the low bits.
         shifted = fma(x, 1 / math.log(2), 12582912.0)
         n = builder.fsub(shifted, self.constant(12582912.0, single))
@@ -69,7 +84,9 @@ class VectorEmitter(Emitter):
         chosen = builder.bitcast(builder.select(self.compare(symbol, dtype, b, a), b, a), bits)
         if isinstance(b, ir.Constant) and not math.isnan(b.constant[0].constant):
             return builder.bitcast(chosen, a.type)
-        return builder.bitcast(builder.or_(chosen, builder.sext(builder.fcmp_unordered("uno", b, b), bits)), a.type)
+        return builder.bitcast(
+            builder.or_(chosen, builder.sext(builder.fcmp_unordered("uno", b, b), bits)), a.type
+        )
 
     def _word(self, value: int) -> ir.Value:
         return self.constant(value, _UINT32)
@@ -92,7 +109,10 @@ class VectorEmitter(Emitter):
         builder, short = self.builder, self.type_of(_UINT16)
         if dtype == dtypes.FLOAT16 and target.CONVERTS_FLOAT16:
             return builder.bitcast(builder.fptrunc(value, ir.VectorType(ir.HalfType(), self.lanes)), short)
-        raw, is_nan = builder.bitcast(value, self.type_of(_UINT32)), builder.fcmp_unordered("uno", value, value)
+        raw, is_nan = (
+            builder.bitcast(value, self.type_of(_UINT32)),
+            builder.fcmp_unordered("uno", value, value),
+        )
         if dtype == dtypes.BFLOAT16:
             return builder.trunc(builder.select(is_nan, self._word(0x7FC0), self._drop_bits(raw, 16)), short)
         magnitude = builder.and_(raw, self._word(0x7FFFFFFF))

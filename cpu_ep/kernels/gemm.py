@@ -33,7 +33,15 @@ def _tile_multiplier(dtype: np.dtype, height: int, width: int) -> Any:
 
     @helper
     def multiply(
-        a: Pointer, rows: int, a_strides: Any, b: Pointer, b_next: Pointer, depth: int, sums: Pointer, pitch: int, resume: bool
+        a: Pointer,
+        rows: int,
+        a_strides: Any,
+        b: Pointer,
+        b_next: Pointer,
+        depth: int,
+        sums: Pointer,
+        pitch: int,
+        resume: bool,
     ) -> None:
         """A tile of sums stays in registers while one row of B at a time is multiplied into it."""
         row_stride, depth_stride = a_strides
@@ -153,7 +161,14 @@ def _plane_gatherer(dtype: np.dtype) -> Any:
                     end = min(max(-((w - inputs[2]) // strides[2]), begin), length)
                 source = x + (first_channel * plane + (d * inputs[1] + h) * inputs[2] + w)
                 for c in range(count):
-                    copy_run(block + ((k - near + c) * pitch + row), source + c * plane, strides[2], begin, end, length)
+                    copy_run(
+                        block + ((k - near + c) * pitch + row),
+                        source + c * plane,
+                        strides[2],
+                        begin,
+                        end,
+                        length,
+                    )
                 row += length
             k += count
         return block, (1, pitch)
@@ -200,7 +215,9 @@ def gemm(
                             tall(a_tile, rest, a_strides, b, b_next, depth, tile, pitch, near > 0)
                             row += TALL_TILE
             to_block, in_block = result_strides
-            corner = advance(advance(locate(results, batch[0], batch[2], matrix), to_block[0], top), to_block[1], left)
+            corner = advance(
+                advance(locate(results, batch[0], batch[2], matrix), to_block[0], top), to_block[1], left
+            )
             finish(corner, rows, in_block[0], columns, in_block[1])
 
     return kernel

@@ -89,18 +89,26 @@ def grid_sample(
     masks = padding == "zeros" or not blends
 
     @helper
-    def find_taps(grid: Pointer, sizes: Any, pixel_step: int, offsets: Pointer, is_read: Pointer, weights: Pointer) -> None:
+    def find_taps(
+        grid: Pointer, sizes: Any, pixel_step: int, offsets: Pointer, is_read: Pointer, weights: Pointer
+    ) -> None:
         places, shares = local(offset_type, room), local(coordinate_type, room)
         for axis in range(rank):
             coordinates = load(grid + axis, lanes, rank)
-            sample_axis(coordinates, sizes[rank - 1 - axis], places + axis * per_axis, shares + axis * per_axis)
+            sample_axis(
+                coordinates, sizes[rank - 1 - axis], places + axis * per_axis, shares + axis * per_axis
+            )
         for tap in range(taps):
             offset, lowest = splat(0, offset_type, lanes), splat(0, offset_type, lanes)
             weight, step, digits = splat(1, coordinate_type, lanes), pixel_step, tap
             for axis in range(rank):
                 at = axis * per_axis + digits % side * lanes
                 place = load(places + at, lanes)
-                offset, lowest, weight = offset + place * step, minimum(lowest, place), weight * load(shares + at, lanes)
+                offset, lowest, weight = (
+                    offset + place * step,
+                    minimum(lowest, place),
+                    weight * load(shares + at, lanes),
+                )
                 step, digits = step * sizes[rank - 1 - axis], digits // side
             store(offsets + tap * block, where(lowest < 0, 0, offset))
             if masks:
@@ -143,7 +151,14 @@ def grid_sample(
             for start in range(0, count, lanes):
                 i = min(start, count - lanes)
                 coordinates = grid + (image * pixels + begin + i) * rank
-                find_taps(coordinates, sizes, channels if channels_last else 1, offsets + i, is_read + i, weights + i)
+                find_taps(
+                    coordinates,
+                    sizes,
+                    channels if channels_last else 1,
+                    offsets + i,
+                    is_read + i,
+                    weights + i,
+                )
             source, result = x + image * channels * plane, y + image * channels * pixels
             if channels_last:
                 for i in range(count):

@@ -7,7 +7,7 @@ type. A vector wider than a register is split by LLVM, which is how kernels unro
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numba
 import numpy as np
@@ -22,7 +22,8 @@ from tercet import dtypes
 from tercet.formula_llvm import element_type
 
 # For annotations. Numba infers the real types.
-Pointer = Vector = Any
+Pointer: TypeAlias = Any
+Vector: TypeAlias = Any
 
 # A Python function that kernels call. LLVM inlines it.
 helper: Any = register_jitable(_nrt=False, error_model="numpy", forceinline=True, no_cfunc_wrapper=True)
@@ -68,7 +69,9 @@ def _stride(kind: Any, value: Any) -> Any:
     return kind.literal_value if isinstance(kind, types.IntegerLiteral) else value
 
 
-def _overload(function: Any, typer: Callable[..., Any], codegen: Callable[..., Any], *patterns: tuple) -> None:
+def _overload(
+    function: Any, typer: Callable[..., Any], codegen: Callable[..., Any], *patterns: tuple
+) -> None:
     """Define an operator by its instructions, which compiles much faster than `numba.extending.overload`."""
 
     class Template(AbstractTemplate):
@@ -88,7 +91,9 @@ def _vector_operator(op: str, *functions: Any, swapped: bool = False) -> None:
         return next(kind for kind in kinds if isinstance(kind, VectorType))
 
     def typer(*kinds: Any) -> VectorType:
-        return VectorType(dtypes.BOOL, like(*kinds).lanes) if op.startswith(("less", "equal")) else like(*kinds)
+        return (
+            VectorType(dtypes.BOOL, like(*kinds).lanes) if op.startswith(("less", "equal")) else like(*kinds)
+        )
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         kind = like(*signature.args)
@@ -222,7 +227,9 @@ def gather(_: Any, pointer: Any, offsets: Any, lanes: Any) -> Any:
 @instruction
 def splat(_: Any, value: Any, dtype: Any, lanes: Any) -> Any:
     kind = VectorType(np.dtype(dtype.dtype.name), lanes.literal_value)
-    return kind(value, dtype, lanes), lambda context, builder, _, args: _as_vector(context, builder, args[0], value, kind)
+    return kind(value, dtype, lanes), lambda context, builder, _, args: _as_vector(
+        context, builder, args[0], value, kind
+    )
 
 
 @instruction

@@ -30,7 +30,9 @@ def windows(
     nowhere, is_average = int(np.iinfo(position_type).max), kind == "average"
 
     @helper
-    def reduce_lines(plane: Pointer, corner: int, slabs: int, rows: int, steps: Any, count: int, to: Any) -> None:
+    def reduce_lines(
+        plane: Pointer, corner: int, slabs: int, rows: int, steps: Any, count: int, to: Any
+    ) -> None:
         values, places = to
         for start in range(0, count, lanes_in):
             w = min(start, count - lanes_in)
@@ -49,7 +51,9 @@ def windows(
                 store(places + w, place + iota(position_type, lanes_in) + w)
 
     @helper
-    def slide(line: Any, width: Any, count: int, divisors: Pointer, divisor: int, to: Any, plane_start: int) -> None:
+    def slide(
+        line: Any, width: Any, count: int, divisors: Pointer, divisor: int, to: Any, plane_start: int
+    ) -> None:
         values, places = line
         y, indices = to
         stride = fixed_stride if fixed_stride else width[2]
@@ -60,7 +64,9 @@ def windows(
             for tap in range(1, fixed_columns if fixed_columns else width[1]):
                 at = w + tap * width[3]
                 if with_indices:
-                    total, place = keep_earliest_best(total, place, read(values + at, stride), read(places + at, stride))
+                    total, place = keep_earliest_best(
+                        total, place, read(values + at, stride), read(places + at, stride)
+                    )
                 else:
                     total = combine(total, read(values + at, stride))
             store(y + out_w, finish(total, load(divisors + out_w, lanes_out) * divisor))
@@ -122,7 +128,15 @@ def windows(
                 for row in range(filled):
                     at = (line + row) * outputs[2] + left
                     padded = values + row * pitch, places + row * pitch
-                    slide(padded, width, segment, divisors, notes[2 * row], (y + at, indices + at), notes[2 * row + 1])
+                    slide(
+                        padded,
+                        width,
+                        segment,
+                        divisors,
+                        notes[2 * row],
+                        (y + at, indices + at),
+                        notes[2 * row + 1],
+                    )
                 line += filled
 
     return kernel

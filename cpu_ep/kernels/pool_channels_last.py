@@ -57,15 +57,21 @@ def windows(kind: str, p: float, dtype: np.dtype, lanes: int, separable: bool) -
                         w, columns, divisor_w = taps_inside(out_w, width)
                         total = splat(identity, dtype, lanes)
                         for tap in range(columns):
-                            total = combine(total, load(reduced + (w - begin + tap * width[3]) * lanes, lanes))
-                        store(result + (out_w * channels + c), finish(total, divisor_d * divisor_h * divisor_w))
+                            total = combine(
+                                total, load(reduced + (w - begin + tap * width[3]) * lanes, lanes)
+                            )
+                        store(
+                            result + (out_w * channels + c), finish(total, divisor_d * divisor_h * divisor_w)
+                        )
             else:
                 for out_w in range(left, right):
                     w, columns, divisor_w = taps_inside(out_w, width)
                     for start in range(0, channels, lanes):
                         c = min(start, channels - lanes)
                         total = reduce_taps(source + (w * channels + c), (slabs, rows, columns), steps)
-                        store(result + (out_w * channels + c), finish(total, divisor_d * divisor_h * divisor_w))
+                        store(
+                            result + (out_w * channels + c), finish(total, divisor_d * divisor_h * divisor_w)
+                        )
 
     return kernel
 
@@ -95,8 +101,12 @@ def max_with_indices(dtype: np.dtype, position_type: np.dtype, lanes: int) -> Ca
                         for tap_h in range(rows):
                             for tap_w in range(columns):
                                 pixel = corner + tap_d * steps[0] + tap_h * steps[1] + tap_w * steps[2]
-                                best, place = keep_first_best(best, place, load(source + pixel * channels, lanes), pixel)
-                    found = convert(place, INT64) + iota(INT64, lanes) * plane + (image * channels + c) * plane
+                                best, place = keep_first_best(
+                                    best, place, load(source + pixel * channels, lanes), pixel
+                                )
+                    found = (
+                        convert(place, INT64) + iota(INT64, lanes) * plane + (image * channels + c) * plane
+                    )
                     at = (line * outputs[2] + out_w) * channels + c
                     store(y + at, best)
                     store(indices + at, found if slabs * rows * columns else splat(-1, INT64, lanes))

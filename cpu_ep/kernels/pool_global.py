@@ -1,4 +1,4 @@
-"""Global pooling. A long plane is reduced in parts and then again, which spreads the work and keeps sums accurate.
+"""Global pooling. A long plane is reduced in stages, which spreads the work and keeps sums accurate.
 
 Both kernels write [image, part, channel]. Only the first stage prepares values, and only the last finishes.
 """
@@ -15,10 +15,14 @@ from tercet.dtypes import INT32
 
 def _stage(kind: str, p: float, dtype: np.dtype, is_first: bool, is_last: bool) -> Reducer:
     whole = reducer(kind, p, dtype)
-    return whole._replace(prepare=whole.prepare if is_first else unchanged, finish=whole.finish if is_last else unchanged)
+    return whole._replace(
+        prepare=whole.prepare if is_first else unchanged, finish=whole.finish if is_last else unchanged
+    )
 
 
-def channels_first(kind: str, p: float, dtype: np.dtype, is_first: bool, is_last: bool, lanes: int) -> Callable[..., None]:
+def channels_first(
+    kind: str, p: float, dtype: np.dtype, is_first: bool, is_last: bool, lanes: int
+) -> Callable[..., None]:
     identity, prepare, combine, finish = _stage(kind, p, dtype, is_first, is_last)
     across = "maximum" if kind == "max" else "add"
 
@@ -28,7 +32,10 @@ def channels_first(kind: str, p: float, dtype: np.dtype, is_first: bool, is_last
             source, count = x + item * length, length
             if not is_last:
                 begin = cut(length, parts, item % parts)
-                source, count = x + (item // parts * length + begin), cut(length, parts, item % parts + 1) - begin
+                source, count = (
+                    x + (item // parts * length + begin),
+                    cut(length, parts, item % parts + 1) - begin,
+                )
             # The last vector is moved back to fit, and the lanes that others cover are left out.
             is_new = iota(INT32, lanes) >= (-count & (lanes - 1))
             total = where(is_new, prepare(load(source + (count - lanes), lanes)), identity)
@@ -39,7 +46,9 @@ def channels_first(kind: str, p: float, dtype: np.dtype, is_first: bool, is_last
     return kernel
 
 
-def channels_last(kind: str, p: float, dtype: np.dtype, is_first: bool, is_last: bool, lanes: int) -> Callable[..., None]:
+def channels_last(
+    kind: str, p: float, dtype: np.dtype, is_first: bool, is_last: bool, lanes: int
+) -> Callable[..., None]:
     identity, prepare, combine, finish = _stage(kind, p, dtype, is_first, is_last)
 
     def kernel(

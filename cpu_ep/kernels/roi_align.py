@@ -16,7 +16,9 @@ from tercet.primitives import RoiAlign
 MAX_SAMPLES = RoiAlign.MAX_SAMPLES
 
 
-def roi_align(averages: bool, half_pixel: bool, dtype: np.dtype, channels_last: bool, lanes: int) -> Callable[..., None]:
+def roi_align(
+    averages: bool, half_pixel: bool, dtype: np.dtype, channels_last: bool, lanes: int
+) -> Callable[..., None]:
     real = dtype.type
     shift = real(0.5 if half_pixel else 0)
 
@@ -38,14 +40,19 @@ def roi_align(averages: bool, half_pixel: bool, dtype: np.dtype, channels_last: 
         for index in range(bins):
             begin, misses = count, samples == 0
             for sample in range(samples):
-                position = start + real(index) * bin_size + (real(sample) + real(0.5)) * bin_size / real(samples)
+                position = (
+                    start + real(index) * bin_size + (real(sample) + real(0.5)) * bin_size / real(samples)
+                )
                 if position < -1 or position > size or count + 2 > capacity:
                     misses = True
                     continue
                 position = min(max(position, real(0)), real(size - 1))
                 pixel = min(int(position), size - 1)
                 fraction = position - real(pixel)
-                for offset, weight in ((pixel * step, real(1) - fraction), (min(pixel + 1, size - 1) * step, fraction)):
+                for offset, weight in (
+                    (pixel * step, real(1) - fraction),
+                    (min(pixel + 1, size - 1) * step, fraction),
+                ):
                     if averages and count > begin and offsets[count - 1] == offset:
                         weights[count - 1] += weight * share
                     elif averages and count > begin + 1 and offsets[count - 2] == offset:
@@ -77,7 +84,11 @@ def roi_align(averages: bool, half_pixel: bool, dtype: np.dtype, channels_last: 
                 result = y + (box * channels * bins + (c if channels_last else c * bins))
                 for row in range(axes[0][2]):
                     for column in range(axes[1][2]):
-                        total = reduce_bin(source, plane, rows, row, columns, column) if is_valid else splat(np.nan, dtype, lanes)
+                        total = (
+                            reduce_bin(source, plane, rows, row, columns, column)
+                            if is_valid
+                            else splat(np.nan, dtype, lanes)
+                        )
                         at = row * axes[1][2] + column
                         if channels_last:
                             store(result + at * channels, total)
@@ -91,7 +102,10 @@ def roi_align(averages: bool, half_pixel: bool, dtype: np.dtype, channels_last: 
         total = splat(0 if has_zero else -np.inf, dtype, lanes)
         for i in range(row_ends[2 * row - 2] if row else 0, row_ends[2 * row]):
             for j in range(column_ends[2 * column - 2] if column else 0, column_ends[2 * column]):
-                tap, weight = source + (row_offsets[i] + column_offsets[j]), row_weights[i] * column_weights[j]
+                tap, weight = (
+                    source + (row_offsets[i] + column_offsets[j]),
+                    row_weights[i] * column_weights[j],
+                )
                 value = load(tap, lanes) if channels_last else load(tap, lanes, plane)
                 total = fma(value, weight, total) if averages else maximum(total, value * weight)
         return total

@@ -25,7 +25,9 @@ _WORD = ir.IntType(64)
 
 @instruction
 def words(_: Any, address: Any) -> Any:
-    return PointerType(INT64)(types.int64), lambda _, builder, __, args: builder.inttoptr(args[0], _WORD.as_pointer())
+    return PointerType(INT64)(types.int64), lambda _, builder, __, args: builder.inttoptr(
+        args[0], _WORD.as_pointer()
+    )
 
 
 @instruction
@@ -34,7 +36,9 @@ def call(_: Any, address: Any, *arguments: Any) -> Any:
     packed = types.UniTuple(types.int64, len(arguments))
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        function = builder.inttoptr(args[0], ir.FunctionType(ir.VoidType(), [_WORD] * len(packed)).as_pointer())
+        function = builder.inttoptr(
+            args[0], ir.FunctionType(ir.VoidType(), [_WORD] * len(packed)).as_pointer()
+        )
         builder.call(function, cgutils.unpack_tuple(builder, args[1]))
         return context.get_dummy_value()
 
@@ -43,7 +47,7 @@ def call(_: Any, address: Any, *arguments: Any) -> Any:
 
 @instruction
 def atomic(_: Any, op: Any, pointer: Any, value: Any) -> Any:
-    """"add" or "xchg". Returns the value before."""
+    """ "add" or "xchg". Returns the value before."""
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.atomic_rmw(op.literal_value, args[1], args[2], "seq_cst")
@@ -108,7 +112,11 @@ def run_plan() -> Callable[..., int]:
         """
         items = words(arrays + _TUPLE_ITEMS)
         plan_address, workspace_address = words(items[0] + _ARRAY_DATA)[0], words(items[1] + _ARRAY_DATA)[0]
-        plan, workspace, bases = words(plan_address), words(workspace_address), workspace_address + 8 * r.BASES
+        plan, workspace, bases = (
+            words(plan_address),
+            words(workspace_address),
+            workspace_address + 8 * r.BASES,
+        )
         workspace[r.STATUS_FAILED] = workspace[r.BASES + r.BASE_ABSOLUTE] = 0
         for index in range(1 + plan[r.PLAN_ARRAYS]):
             workspace[r.BASES + r.BASE_WORKSPACE + index] = words(items[1 + index] + _ARRAY_DATA)[0]

@@ -12,7 +12,17 @@ from numba.cpython.unsafe.tuple import tuple_setitem
 
 from cpu_ep import records
 from cpu_ep.kernels.elementwise import cut
-from cpu_ep.kernels.intrinsics import Pointer, advance, helper, load, local, locate, prefetch, store, vector_function
+from cpu_ep.kernels.intrinsics import (
+    Pointer,
+    advance,
+    helper,
+    load,
+    local,
+    locate,
+    prefetch,
+    store,
+    vector_function,
+)
 from tercet.dtypes import INT64
 
 ROWS_AHEAD = 8
@@ -179,7 +189,9 @@ def unpool_anywhere() -> Callable[..., None]:
                     report(status, indices[at])
                     return
                 target, place = indices[at] // plane, indices[at] % plane
-                y[target // channels * y_image + target % channels * y_channel + place * y_pixel] = updates[at]
+                y[target // channels * y_image + target % channels * y_channel + place * y_pixel] = updates[
+                    at
+                ]
 
     return kernel
 
@@ -187,7 +199,9 @@ def unpool_anywhere() -> Callable[..., None]:
 def gather(lanes: int) -> Callable[..., None]:
     resolve = _resolver(1, True)
 
-    def kernel(first: int, last: int, x: Pointer, indices: Pointer, y: Pointer, sizes: Any, status: Pointer) -> None:
+    def kernel(
+        first: int, last: int, x: Pointer, indices: Pointer, y: Pointer, sizes: Any, status: Pointer
+    ) -> None:
         """An item is one index of one outer position."""
         extent, count, inner = sizes
         outer, position = first // count, first % count

@@ -45,16 +45,31 @@ def schedule(map_: Map, context: Context | None = None) -> list[Launch]:
     nest = padded(nest or [Axis(1, (1,) * len(tensors))], 4, len(tensors))
     columns = nest.pop()
     # Rows run along the axis that an operand is contiguous in, if the columns do not.
-    across = [i for i, axis in enumerate(nest) if any(s == 1 != abs(t) and t for s, t in zip(axis.strides, columns.strides))]
+    across = [
+        i
+        for i, axis in enumerate(nest)
+        if any(s == 1 != abs(t) and t for s, t in zip(axis.strides, columns.strides))
+    ]
     rows = nest.pop(across[-1] if across else -1)
     if columns.extent < MAX_TILE_LANES <= rows.extent:
         rows, columns = columns, rows
     access = access_of(rows, columns)
-    width = min(columns.extent, TRANSPOSE_SIDE if "across" in access else BLOCK_ELEMENTS // (rows.extent if "strided" in access and rows.extent < MAX_TILE_LANES else 1))
+    width = min(
+        columns.extent,
+        TRANSPOSE_SIDE
+        if "across" in access
+        else BLOCK_ELEMENTS // (rows.extent if "strided" in access and rows.extent < MAX_TILE_LANES else 1),
+    )
     parts = ceil_div(rows.extent, ceil_div(BLOCK_ELEMENTS, width)), ceil_div(columns.extent, width)
     extents, strides = zip(*nest)
     kernel = Kernel.of("elementwise.blocks", formula=formula, access=access, lanes=lanes_for(formula, access))
-    arguments = {"pointers": tensors, "extents": extents, "strides": strides, "inner": (rows, columns), "parts": parts}
+    arguments = {
+        "pointers": tensors,
+        "extents": extents,
+        "strides": strides,
+        "inner": (rows, columns),
+        "parts": parts,
+    }
     moving = sum(t.dtype.itemsize / 24 if how in ("unit", "same") else 0.6 for t, how in zip(tensors, access))
     cycles = y.size * (moving + sum(_COSTLY_STEPS.get(step.op, 0.03) for step in formula.steps))
     return [Launch(kernel, arguments, math.prod(extents) * math.prod(parts), cycles)]

@@ -82,7 +82,10 @@ def schedule_conv(conv: Conv, context: Context) -> list[Launch]:
 
     x, launches = _widened(conv.x) if is_pointwise and conv.layout == "NHWC" else (conv.x, [])
     w = conv.w
-    w = w.view((groups, 1, *w.shape[2:], run, filters), (filters * w.strides[0], 0, *w.strides[2:], *w.strides[1::-1]))
+    w = w.view(
+        (groups, 1, *w.shape[2:], run, filters),
+        (filters * w.strides[0], 0, *w.strides[2:], *w.strides[1::-1]),
+    )
     packed = _packed(w, 2, context, launches)
     kernel, source = window.kernel, str(conv.layout)
     if conv.layout == "NCHW":
@@ -156,8 +159,16 @@ def _launch(product: Product, problem: _Problem, context: Context) -> Launch:
     depth = ceil_div(k, ceil_div(k, BLOCK_DEPTH) * ROW_SLACK) * ROW_SLACK
     pitch = columns + ROW_SLACK
 
-    b_strides = tuple(s if extent > 1 else 0 for extent, s in zip(problem.b.shape[: len(batch)], problem.b.strides))
-    strides = [problem.a_batch_strides, b_strides, y.strides, (0,) * len(batch), *(t.strides for t in operands)]
+    b_strides = tuple(
+        s if extent > 1 else 0 for extent, s in zip(problem.b.shape[: len(batch)], problem.b.strides)
+    )
+    strides = [
+        problem.a_batch_strides,
+        b_strides,
+        y.strides,
+        (0,) * len(batch),
+        *(t.strides for t in operands),
+    ]
     extents, steps = zip(*padded(loop_nest(y.shape, strides, range(len(batch))), 2, len(strides)))
 
     def along(axis: int, in_sums: int) -> tuple[int, ...]:
@@ -168,7 +179,13 @@ def _launch(product: Product, problem: _Problem, context: Context) -> Launch:
     epilogue = product.epilogue or Formula.of(lambda total: total, [dtype])
     lanes = elementwise.lanes_for(epilogue, access)
     kernel = Kernel.of(
-        "gemm.gemm", dtype=dtype, width=width, source=problem.source, epilogue=epilogue, access=access, lanes=lanes
+        "gemm.gemm",
+        dtype=dtype,
+        width=width,
+        source=problem.source,
+        epilogue=epilogue,
+        access=access,
+        lanes=lanes,
     )
     gathered = (BLOCK_ROWS + ROW_SLACK) * (BLOCK_DEPTH + ROW_SLACK) if problem.source != "matrix" else 0
     arguments = {

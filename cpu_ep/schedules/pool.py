@@ -50,7 +50,9 @@ def schedule(pool: Pool, context: Context) -> list[Launch]:
     window = pool.window.with_rank(3)
     sizes, outputs = ((1,) * (5 - t.rank) + t.shape[2:] for t in (pool.x, pool.y))
     ends = [size + pad if pool.count_padding else -1 for size, pad in zip(sizes, window.pads_end)]
-    axes = tuple(map(WindowAxis, sizes, window.kernel, window.strides, window.dilations, window.pads_begin, ends))
+    axes = tuple(
+        map(WindowAxis, sizes, window.kernel, window.strides, window.dilations, window.pads_begin, ends)
+    )
     images, channels = pool.x.shape[:2]
     if pool.layout == "NHWC" and channels > 1:
         return [_channels_last(pool, axes, outputs, images, channels)]
@@ -70,22 +72,41 @@ def _position_type(pool: Pool) -> np.dtype:
 
 
 def _pixel_steps(axes: tuple[WindowAxis, ...], scale: int = 1) -> tuple[int, ...]:
-    return tuple(axis.dilation * scale * math.prod(a.size for a in axes[i + 1 :]) for i, axis in enumerate(axes))
+    return tuple(
+        axis.dilation * scale * math.prod(a.size for a in axes[i + 1 :]) for i, axis in enumerate(axes)
+    )
 
 
 def _cycles(pool: Pool, lanes: int) -> float:
     taps = math.prod(min(k, size) for k, size in zip(pool.window.kernel, pool.x.shape[2:]))
-    return pool.y.size * (taps + 4) * (3 if pool.indices else 1) / min(lanes, target.register_lanes(pool.x.dtype))
+    return (
+        pool.y.size
+        * (taps + 4)
+        * (3 if pool.indices else 1)
+        / min(lanes, target.register_lanes(pool.x.dtype))
+    )
 
 
-def _channels_last(pool: Pool, axes: tuple[WindowAxis, ...], outputs: tuple, images: int, channels: int) -> Launch:
+def _channels_last(
+    pool: Pool, axes: tuple[WindowAxis, ...], outputs: tuple, images: int, channels: int
+) -> Launch:
     dtype, width = computed_as(pool.x.dtype), axes[2]
     parts = ceil_div(outputs[2], SEGMENT_PIXELS)
-    arguments = {"x": pool.x, "y": pool.y, "channels": channels, "axes": axes, "outputs": outputs, "parts": parts}
+    arguments = {
+        "x": pool.x,
+        "y": pool.y,
+        "channels": channels,
+        "axes": axes,
+        "outputs": outputs,
+        "parts": parts,
+    }
     if pool.indices is not None:
         lanes = min(target.lanes_within(channels, dtype, 2), 2 * target.register_lanes(INT32))
         kernel = Kernel.of(
-            "pool_channels_last.max_with_indices", dtype=dtype, position_type=_position_type(pool), lanes=lanes
+            "pool_channels_last.max_with_indices",
+            dtype=dtype,
+            position_type=_position_type(pool),
+            lanes=lanes,
         )
         arguments |= {"indices": pool.indices, "steps": _pixel_steps(axes)}
     else:
@@ -93,8 +114,12 @@ def _channels_last(pool: Pool, axes: tuple[WindowAxis, ...], outputs: tuple, ima
         lines = axes[0].kernel * axes[1].kernel
         # Parts start on multiples of 16, so one can be that much longer than the rest.
         scratch = min(width.reach(SEGMENT_PIXELS + 16), width.size) * lanes
-        separable = lines * width.stride + width.kernel + 2 < lines * width.kernel and scratch <= MAX_LINE_ELEMENTS
-        kernel = Kernel.of("pool_channels_last.windows", **_arithmetic(pool), lanes=lanes, separable=separable)
+        separable = (
+            lines * width.stride + width.kernel + 2 < lines * width.kernel and scratch <= MAX_LINE_ELEMENTS
+        )
+        kernel = Kernel.of(
+            "pool_channels_last.windows", **_arithmetic(pool), lanes=lanes, separable=separable
+        )
         arguments |= {"steps": _pixel_steps(axes, channels), "reduced": Scratch(dtype, scratch * separable)}
     return Launch(kernel, arguments, images * outputs[0] * outputs[1] * parts, _cycles(pool, lanes))
 
@@ -109,7 +134,9 @@ def _channels_first(pool: Pool, axes: tuple[WindowAxis, ...], outputs: tuple, pl
     if shortest <= 0 or reach > MAX_LINE_ELEMENTS:
         return None
     widest = position_type if pool.indices else dtype
-    lanes_in, lanes_out = (target.lanes_within(n, widest, 1 if pool.indices else 2) for n in (shortest, segment))
+    lanes_in, lanes_out = (
+        target.lanes_within(n, widest, 1 if pool.indices else 2) for n in (shortest, segment)
+    )
     pitch = ceil_div(reach, lanes_in) * lanes_in
     band, lines = ceil_div(BAND_ELEMENTS, pitch), planes * outputs[0] * outputs[1]
     window = (
@@ -139,7 +166,9 @@ def _channels_first(pool: Pool, axes: tuple[WindowAxis, ...], outputs: tuple, pl
         "divisors": Scratch(dtype, segment),
         "notes": Scratch(INT64, 2 * band),
     }
-    return Launch(kernel, arguments, ceil_div(outputs[2], segment) * lines, _cycles(pool, lanes_out) + 20 * lines)
+    return Launch(
+        kernel, arguments, ceil_div(outputs[2], segment) * lines, _cycles(pool, lanes_out) + 20 * lines
+    )
 
 
 def _to_column_major(pool: Pool, row_major: Tensor, y: Tensor) -> Map:

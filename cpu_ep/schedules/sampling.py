@@ -62,7 +62,11 @@ def schedule_roi_align(align: RoiAlign, context: Context) -> list[Launch]:
     x, y = align.x, align.y
     (images, channels, height, width), boxes = x.shape, y.shape[0]
     dtype, channels_last = computed_as(x.dtype), align.layout == "NHWC"
-    lanes = target.lanes_within(channels, dtype, 8) if channels_last else min(target.lanes_within(channels, dtype), 8)
+    lanes = (
+        target.lanes_within(channels, dtype, 8)
+        if channels_last
+        else min(target.lanes_within(channels, dtype), 8)
+    )
     axes, tables = [], []
     for size, step, bins in zip((height, width), x.strides[2:], y.shape[2:]):
         # Adaptive samples are over half a pixel apart, unless a bin has only one.
@@ -91,4 +95,6 @@ def schedule_roi_align(align: RoiAlign, context: Context) -> list[Launch]:
         "columns": tables[1],
         "status": STATUS,
     }
-    return [Launch(kernel, arguments, boxes * ceil_div(channels, group), y.size * (2 if channels_last else 10))]
+    return [
+        Launch(kernel, arguments, boxes * ceil_div(channels, group), y.size * (2 if channels_last else 10))
+    ]

@@ -36,7 +36,11 @@ def _launch(scatter: Scatter, reduction: str, context: Context) -> Launch:
     meeting = iter(axis for axis in range(y.rank) if not y.strides[axis])
     order = [axis if y.strides[axis] else next(meeting) for axis in updates.order]
     nest = padded(loop_nest(y.shape, [y.strides, updates.strides, indices.strides], order), 4, 3)
-    structure: dict[str, Any] = {"reduction": reduction, "parts": len(scatter.axes), "negative": scatter.negative_indices}
+    structure: dict[str, Any] = {
+        "reduction": reduction,
+        "parts": len(scatter.axes),
+        "negative": scatter.negative_indices,
+    }
     arguments = {
         "pointers": (y, updates, indices),
         "extents": tuple(axis.extent for axis in nest),
@@ -54,7 +58,10 @@ def _launch(scatter: Scatter, reduction: str, context: Context) -> Launch:
     if parts == 1 and run * itemsize >= target.CACHE_LINE:
         axis, parts = -1, 1 << (min(context.threads, MAX_OWNERS).bit_length() - 1)
     lanes, line = target.lanes_within(run, y.dtype), target.CACHE_LINE // itemsize
-    arguments |= {"split": (axis, parts), "owner_shift": max(OWNED_BLOCK_BYTES // itemsize, run).bit_length() - 1}
+    arguments |= {
+        "split": (axis, parts),
+        "owner_shift": max(OWNED_BLOCK_BYTES // itemsize, run).bit_length() - 1,
+    }
     kernel = Kernel.of("scatter.slices", **structure, lanes=lanes, line=line)
     return Launch(kernel, arguments, parts, y.size * (2 / lanes + 15 / run))
 
@@ -64,7 +71,9 @@ def _split(scatter: Scatter, nest: list[Axis], moves_runs: bool, threads: int) -
     best = (0, 1)
     for position, axis in enumerate(nest[:-1] if moves_runs and nest[-1].extent < 1024 else nest):
         if axis.strides[0]:
-            parts = min(axis.extent, axis.extent * axis.strides[0] * scatter.y.dtype.itemsize // MIN_SHARE_BYTES)
+            parts = min(
+                axis.extent, axis.extent * axis.strides[0] * scatter.y.dtype.itemsize // MIN_SHARE_BYTES
+            )
         else:
             parts = axis.extent if scatter.unique else 1
         # An inner loop is cut no more than it must be, because each part walks all of the outer ones.
@@ -98,7 +107,9 @@ def _unpool(scatter: Scatter) -> list[Launch]:
     items = images * ceil_div(channels, group)
     return [
         *(launch for map_ in maps for launch in elementwise.schedule(map_)),
-        Launch(Kernel.of("scatter.unpool_within_planes"), arguments | {"group": group}, items, 3 * scatter.y.size),
+        Launch(
+            Kernel.of("scatter.unpool_within_planes"), arguments | {"group": group}, items, 3 * scatter.y.size
+        ),
         Launch(Kernel.of("scatter.unpool_anywhere"), arguments | {"images": images, "status": STATUS}, 1, 0),
     ]
 

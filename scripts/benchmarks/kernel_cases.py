@@ -43,7 +43,7 @@ class Case:
         return [normal(rng, *(shape or self.shape)), *self.others(rng, shape or self.shape)]
 
     def model(self, layout: str, inputs: list[np.ndarray]) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
-        """The graph and its feeds. In NHWC the images are fed channels last, with a Transpose on each side."""
+        """The graph and its feeds. In NHWC, images are channels last, with a Transpose on each side."""
         make, rank = onnx.helper.make_node, inputs[0].ndim
         to_last, to_first = [0, *range(2, rank), 1], [0, rank - 1, *range(1, rank - 1)]
         feeds, names, nodes = {}, [], []
@@ -58,18 +58,24 @@ class Case:
         nodes += [make("Transpose", [r], [y], perm=to_last) for r, y in zip(results, outputs) if r != y]
 
         def declare(name: str, dtype: np.dtype, shape: Shape | None) -> onnx.ValueInfoProto:
-            return onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(dtype), shape)
+            return onnx.helper.make_tensor_value_info(
+                name, onnx.helper.np_dtype_to_tensor_dtype(dtype), shape
+            )
 
         declared = [declare(name, array.dtype, array.shape) for name, array in feeds.items()]
         types = (inputs[0].dtype, np.dtype(np.int64))
-        graph = onnx.helper.make_graph(nodes, "case", declared, [declare(*p, None) for p in zip(outputs, types)])
+        graph = onnx.helper.make_graph(
+            nodes, "case", declared, [declare(*p, None) for p in zip(outputs, types)]
+        )
         # The opsets at which the peers have the most kernels.
         opset = {"TensorScatter": 24, "GridSample": 20}.get(self.op_type, 19)
         imports = [onnx.helper.make_opsetid("", opset)]
         return onnx.helper.make_model(graph, opset_imports=imports, ir_version=10), feeds
 
 
-def window(rank: int, kernel: int | Shape, stride: int | Shape = 1, pad: int | Shape = 0, **others: int) -> dict:
+def window(
+    rank: int, kernel: int | Shape, stride: int | Shape = 1, pad: int | Shape = 0, **others: int
+) -> dict:
     kernel, stride, pad = ((v,) * rank if isinstance(v, int) else v for v in (kernel, stride, pad))
     return {"kernel_shape": kernel, "strides": stride, "pads": pad * 2, **others}
 
@@ -148,7 +154,9 @@ def flow(rng: np.random.Generator, shape: Shape) -> list[np.ndarray]:
     """The identity grid, moved by a few pixels."""
     axes = np.meshgrid(*(np.linspace(-1, 1, extent) for extent in shape[2:]), indexing="ij")
     identity = np.stack(axes[::-1], axis=-1)
-    return [(identity + normal(rng, shape[0], *identity.shape) * 4 / np.array(shape[:1:-1])).astype(np.float32)]
+    return [
+        (identity + normal(rng, shape[0], *identity.shape) * 4 / np.array(shape[:1:-1])).astype(np.float32)
+    ]
 
 
 def points(*extents: int) -> Inputs:
@@ -199,10 +207,43 @@ CASES = [
     Case("Mask R-CNN masks, adaptive", "RoiAlign", (1, 256, 50, 76), _roi(14, 0), boxes(30)),
     Case("RoiAlign max", "RoiAlign", (1, 64, 50, 76), _roi(7, 2, "max"), boxes(20)),
     Case("PWC-Net feature warp", "GridSample", (1, 64, 56, 128), {}, flow),
-    Case("RIFE frame warp", "GridSample", (1, 3, 544, 960), {"padding_mode": "border", "align_corners": 1}, flow),
+    Case(
+        "RIFE frame warp",
+        "GridSample",
+        (1, 3, 544, 960),
+        {"padding_mode": "border", "align_corners": 1},
+        flow,
+    ),
     Case("RAFT correlation lookup", "GridSample", (2852, 1, 46, 62), {"align_corners": 1}, points(9, 9)),
     Case("Deformable attention", "GridSample", (8, 32, 40, 40), {}, points(300, 4)),
     Case("Spatial transformer", "GridSample", (1, 1, 28, 28), {}, flow),
-    Case("Bicubic warp", "GridSample", (1, 3, 256, 256), {"mode": "cubic", "padding_mode": "reflection"}, flow),
+    Case(
+        "Bicubic warp", "GridSample", (1, 3, 256, 256), {"mode": "cubic", "padding_mode": "reflection"}, flow
+    ),
     Case("VoxelMorph volume", "GridSample", (1, 4, 48, 64, 56), {}, flow),
+]
+
+# A check on the figures above: no kernel is tuned to these. Replace any that is.
+HELD_OUT_CASES = [
+    Case("AlexNet", "MaxPool", (4, 96, 55, 55), window(2, 3, 2)),
+    Case("CRNN text", "MaxPool", (1, 256, 8, 50), window(2, (2, 2), (2, 1), (0, 1))),
+    Case("SuperPoint suppression", "MaxPool", (1, 1, 480, 640), window(2, 9, 1, 4)),
+    Case("CenterNet peaks", "MaxPool", (1, 80, 128, 128), window(2, 3, 1, 1)),
+    Case("ENet, indices", "MaxPool", (1, 16, 128, 256), window(2, 3, 2, 1), outputs=2),
+    Case("Text CNN", "MaxPool", (8, 100, 62), window(1, 62)),
+    Case("PSPNet pyramid", "AveragePool", (1, 512, 60, 60), window(2, 10, 10)),
+    Case("PoolFormer", "AveragePool", (1, 320, 14, 14), window(2, 3, 1, 1)),
+    Case("Autoformer trend", "AveragePool", (32, 21, 120), window(1, 25)),
+    Case("MobileNetV3 squeeze", "GlobalAveragePool", (1, 72, 28, 28)),
+    Case("CBAM", "GlobalMaxPool", (8, 256, 14, 14)),
+    Case("Molecule batch", "ScatterElements", (900, 300), ADD, messages_by_element(2), ()),
+    Case("Token unshuffle", "ScatterElements", (64, 196), {"axis": 1}, permutations, ()),
+    Case("Mesh normals", "ScatterND", (50000, 3), ADD, messages_by_row(6), ()),
+    Case("Embedding rows", "ScatterND", (30522, 384), {}, distinct_rows(0.02), ()),
+    Case("KV cache, batch 8", "TensorScatter", (8, 4, 512, 64), {}, cache_update(4), ()),
+    Case("ENet decoder", "MaxUnpool", (2, 16, 64, 128), window(2, 2, 2), pooled_indices, (0, 1)),
+    Case("Cascade head", "RoiAlign", (2, 96, 32, 32), _roi(7, 0), boxes(50)),
+    Case("Thin-plate rectifier", "GridSample", (4, 3, 32, 100), {"padding_mode": "border"}, flow),
+    Case("PointRend", "GridSample", (1, 256, 64, 64), {}, points(784, 1)),
+    Case("Label warp", "GridSample", (1, 1, 512, 512), {"mode": "nearest"}, flow),
 ]

@@ -37,13 +37,29 @@ def _shape(text: str) -> tuple[str, tuple[int, ...]]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", nargs="?", help="an ONNX file (default: a small built-in network)")
-    add("--providers", nargs="+", metavar="NAME", help="cuda, openvino or cpu, in order (default: cuda if it works, cpu)")
+    add(
+        "--providers",
+        nargs="+",
+        metavar="NAME",
+        help="cuda, openvino or cpu, in order (default: cuda if it works, cpu)",
+    )
     add("--layout", choices=("auto", "NCHW", "NHWC"), default="auto", help="for the CPU and CUDA providers")
     add("--emulate", action="store_true", help="run the CUDA provider on the PTX emulator")
     add("--strict", action="store_true", help="make falling back to an unlisted provider an error")
-    add("--shape", type=_shape, action="append", default=[], metavar="INPUT=DIMS", help="free dimensions are 1 by default")
+    add(
+        "--shape",
+        type=_shape,
+        action="append",
+        default=[],
+        metavar="INPUT=DIMS",
+        help="free dimensions are 1 by default",
+    )
     add("--threads", type=_positive, default=0, help="default: every core")
-    add("--runs", type=_positive, help=f"how many calls to time (default: {DEFAULT_RUNS}, or {DEFAULT_SECONDS:g} s of them)")
+    add(
+        "--runs",
+        type=_positive,
+        help=f"how many calls to time (default: {DEFAULT_RUNS}, or {DEFAULT_SECONDS:g} s of them)",
+    )
 
 
 def _providers(arguments: argparse.Namespace) -> list[tuple[str, dict[str, Any]]]:
@@ -89,14 +105,28 @@ def main(arguments: argparse.Namespace) -> int:
     placement = session.explain()
     counts = Counter(row.provider for row in placement if row.provider)
     print(placement, end="\n\n")
-    print("Nodes:", ", ".join(f"{count} on {name}" for name, count in counts.items()) or "none", end="\n\n", flush=True)
+    print(
+        "Nodes:",
+        ", ".join(f"{count} on {name}" for name, count in counts.items()) or "none",
+        end="\n\n",
+        flush=True,
+    )
     outputs = dict(zip((output.name for output in session.get_outputs()), session.run(None, feeds)))
     first = time.perf_counter() - start
     sides = [("Input", feeds), ("Output", outputs)]
-    print(table([(side, n, dtypes.name_of(a.dtype), list(a.shape)) for side, arrays in sides for n, a in arrays.items()]))
+    print(
+        table(
+            [
+                (side, n, dtypes.name_of(a.dtype), list(a.shape))
+                for side, arrays in sides
+                for n, a in arrays.items()
+            ]
+        )
+    )
 
     times = _milliseconds(session, feeds, arguments.runs)
     emulated = " (on the PTX emulator, not a GPU)" if arguments.emulate and registry.CUDA in counts else ""
-    print(f"\nLatency: median {statistics.median(times):.3f} ms, best {min(times):.3f} ms of {len(times)} runs{emulated}")
+    median, best = statistics.median(times), min(times)
+    print(f"\nLatency: median {median:.3f} ms, best {best:.3f} ms of {len(times)} runs{emulated}")
     print(f"Loading, compiling and the first run took {first:.2f} s")
     return 0

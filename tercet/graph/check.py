@@ -1,6 +1,7 @@
 """Checks nodes against their ONNX schemas, and gives every value a type and, where possible, a rank."""
 
 import contextlib
+from collections.abc import Sequence
 
 import onnx
 import onnx_ir as ir
@@ -36,7 +37,7 @@ def check_node(node: ir.Node) -> None:
         raise ModelError(f"{label_of(node)}: {cause}")
 
 
-def _formal(parameters: list, position: int) -> onnx.defs.OpSchema.FormalParameter:
+def _formal(parameters: Sequence, position: int) -> onnx.defs.OpSchema.FormalParameter:
     return parameters[min(position, len(parameters) - 1)]
 
 
@@ -53,7 +54,7 @@ def _arity_fault(node: ir.Node, schema: onnx.defs.OpSchema) -> str | None:
 
 
 def _attribute_fault(node: ir.Node, schema: onnx.defs.OpSchema) -> str | None:
-    declared = schema.attributes
+    declared: dict = dict(schema.attributes)
     for name, attribute in node.attributes.items():
         if name not in declared and not name.startswith("_"):
             return f"the operator has no attribute {name!r} at opset {node.version}"
@@ -103,7 +104,9 @@ def infer_outputs(node: ir.Node) -> None:
         if value.type is None or value.dtype == ir.DataType.UNDEFINED:
             raise ModelError(f"{label_of(node)}: the type of output {position} cannot be worked out")
         if type_name(value) not in _formal(schema.outputs, position).types:
-            raise ModelError(f"{label_of(node)}: an output cannot be {type_name(value)} at opset {node.version}")
+            raise ModelError(
+                f"{label_of(node)}: an output cannot be {type_name(value)} at opset {node.version}"
+            )
 
 
 def _infer(node: ir.Node, with_shapes: bool) -> dict[str, onnx.TypeProto]:
@@ -111,7 +114,9 @@ def _infer(node: ir.Node, with_shapes: bool) -> dict[str, onnx.TypeProto]:
     proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain)
     proto.input.extend("" if value is None else names[value] for value in node.inputs)
     proto.output.extend(f"output{position}" for position in range(len(node.outputs)))
-    proto.attribute.extend(ir.serde.serialize_attribute(a) for a in node.attributes.values() if a.name[0] != "_")
+    proto.attribute.extend(
+        ir.serde.serialize_attribute(a) for a in node.attributes.values() if a.name[0] != "_"
+    )
     types, data = {}, {}
     for value, name in names.items():
         types[name] = ir.serde.serialize_value(value).type

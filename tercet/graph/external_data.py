@@ -28,7 +28,9 @@ class ExternalFiles:
             self._contents[location] = self._open(location)
         content, start = self._contents[location], tensor.offset or 0
         if tensor.length not in (None, 0, tensor.nbytes):
-            raise ModelError(f"tensor {tensor.name!r} needs {tensor.nbytes} bytes and declares {tensor.length}")
+            raise ModelError(
+                f"tensor {tensor.name!r} needs {tensor.nbytes} bytes and declares {tensor.length}"
+            )
         if start < 0 or start + tensor.nbytes > content.size:
             raise ModelError(
                 f"external data {location!r} has {content.size} bytes, and tensor {tensor.name!r} "
@@ -44,7 +46,9 @@ class ExternalFiles:
         if self._folder is None:
             raise ModelError(f"its weights are in external data {location!r}; pass the model's path instead")
         # Judged by the name, not by where links lead: a Hugging Face cache links to files in another folder.
-        if any(path.anchor or ".." in path.parts for path in (PurePosixPath(location), PureWindowsPath(location))):
+        if any(
+            path.anchor or ".." in path.parts for path in (PurePosixPath(location), PureWindowsPath(location))
+        ):
             raise ModelError(f"external data {location!r} is outside the model's folder")
         path = self._folder / location
         try:

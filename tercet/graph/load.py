@@ -114,7 +114,9 @@ def _read_tensors(model: ir.Model, files: ExternalFiles) -> None:
     def read(tensor: ir.TensorProtocol, owner: str) -> ir.Value:
         holder = ir.Value(name=tensor.name)
         try:
-            set_constant(holder, files.read(tensor) if isinstance(tensor, ir.ExternalTensor) else array_of(tensor))
+            set_constant(
+                holder, files.read(tensor) if isinstance(tensor, ir.ExternalTensor) else array_of(tensor)
+            )
         except (ValueError, TypeError, AssertionError, OverflowError) as error:
             raise ModelError(f"the data of {owner} does not match its type and shape ({error})") from None
         return holder

@@ -34,11 +34,9 @@ def label_of(node: ir.Node) -> str:
 
 
 def array_of(tensor: ir.TensorProtocol) -> np.ndarray:
-    array = tensor.numpy()
-    if tensor.dtype != ir.DataType.STRING or array.dtype == STRING:
-        return array
-    texts = [item.decode() for item in tensor.string_data()]  # type: ignore[attr-defined]
-    return np.array(texts, STRING).reshape(array.shape)
+    if not isinstance(tensor, ir.StringTensor):
+        return tensor.numpy()
+    return np.array([item.decode() for item in tensor.string_data()], STRING).reshape(tensor.shape.numpy())
 
 
 def constant_of(value: ir.Value) -> np.ndarray | None:
@@ -91,6 +89,8 @@ def attributes_of(node: ir.Node) -> dict[str, Any]:
         if attribute.default_value.type and name not in node.attributes
     ]
     return {
-        attribute.name: array_of(attribute.value) if attribute.type == ir.AttributeType.TENSOR else attribute.value
+        attribute.name: array_of(attribute.value)
+        if attribute.type == ir.AttributeType.TENSOR
+        else attribute.value
         for attribute in (*defaults, *node.attributes.values())
     }

@@ -72,14 +72,19 @@ def _group(
     shape_nodes: set[ir.Node],
     providers: Sequence[Provider],
 ) -> list[Region]:
-    """Stay with one provider for as long as any of its nodes is ready, which keeps regions few and acyclic."""
+    """Stay with one provider while any of its nodes is ready, which keeps regions few and acyclic."""
     position = {node: index for index, node in enumerate(nodes)}
     waiting = Counter(successor for node in nodes for successor in node.successors())
     ready = [position[node] for node in nodes if not waiting[node]]
     regions: list[Region] = []
     while ready:
         provider = next((chosen[nodes[i]] for i in ready if nodes[i] in chosen), None)
-        region = Region(provider or _host_for_shapes(providers))
+        if provider is None:
+            # Only shape nodes are ready. They run on the host anyway, so they join whoever comes next.
+            upcoming = (chosen[node] for node in nodes[ready[0] :] if node in chosen and waiting[node])
+            candidates = filter(None, (next(upcoming, None), *providers, registry.host_provider()))
+            provider = next(p for p in candidates if _takes_shapes(p, nodes[ready[0]]))
+        region = Region(provider)
         computed: set[ir.Node] = set()
         deferred = []
         while ready:
@@ -104,18 +109,14 @@ def _takes_shapes(provider: Provider, node: ir.Node) -> bool:
     return isinstance(provider, LoweringProvider) or provider.supports(node) is None
 
 
-def _host_for_shapes(providers: Sequence[Provider]) -> Provider:
-    """A provider for shape nodes that no other node is ready beside. They run on the host whoever it is."""
-    lowering = [provider for provider in providers if isinstance(provider, LoweringProvider)]
-    return lowering[-1] if lowering else registry.host_provider()
-
-
 def _connect(graph: ir.Graph, regions: list[Region], shape_nodes: set[ir.Node]) -> None:
     region_of = {node: region for region in regions for node in region.nodes}
     for region in regions:
         read = dict.fromkeys(value for node in region.nodes for value in inputs_of(node))
         region.inputs = [
-            v for v in read if v.const_value is None and region_of.get(v.producer()) is not region  # type: ignore[arg-type]
+            v
+            for v in read
+            if v.const_value is None and region_of.get(v.producer()) is not region  # type: ignore[arg-type]
         ]
         deciding = {value for node in region.nodes for value in _deciding_inputs(node, node in shape_nodes)}
         region.deciding_inputs = deciding.intersection(region.inputs)
@@ -131,4 +132,4 @@ def _connect(graph: ir.Graph, regions: list[Region], shape_nodes: set[ir.Node]) 
     for region in regions:
         for values, declared in ((region.inputs, graph.inputs), (region.outputs, graph.outputs)):
             position = {value: index for index, value in enumerate(declared)}
-            values.sort(key=lambda value: position.get(value, len(declared)))  # noqa: B023
+            values.sort(key=lambda value: position.get(value, len(declared)))

@@ -87,7 +87,9 @@ class Call:
         schema = schema_of(node)
         assert schema is not None
         types, used = tuple(map(dtype_of, node.outputs)), tuple(map(is_used, node.outputs))
-        return Call(node.op_type, label_of(node), schema.since_version, attributes_of(node), layout, types, used)
+        return Call(
+            node.op_type, label_of(node), schema.since_version, attributes_of(node), layout, types, used
+        )
 
     def __getitem__(self, name: str) -> Any:
         return self.attributes[name]

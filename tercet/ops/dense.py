@@ -54,7 +54,9 @@ def matmul(trace: Trace, call: Call, a: Tensor, b: Tensor) -> Tensor:
 @operator("Gemm", since=7)
 def gemm(trace: Trace, call: Call, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
     require(a.rank == b.rank == 2, "A and B must be matrices")
-    y = _multiply(trace, a.permute((1, 0)) if call["transA"] else a, b.permute((1, 0)) if call["transB"] else b)
+    y = _multiply(
+        trace, a.permute((1, 0)) if call["transA"] else a, b.permute((1, 0)) if call["transB"] else b
+    )
     alpha, beta = call["alpha"], call["beta"]
     is_whole = float(alpha).is_integer() and float(beta).is_integer()
     wide = dtypes.computed_as(y.dtype) if y.dtype in dtypes.FLOATS or is_whole else dtypes.FLOAT64

@@ -18,7 +18,9 @@ from tercet.tensor import Tensor
 
 def only_types(allowed: tuple[np.dtype, ...]) -> Callable[[ir.Node], str | None]:
     def refuses(node: ir.Node) -> str | None:
-        operands = [v for i, v in enumerate(node.inputs) if v and i not in definition_of(node).deciding_inputs]
+        operands = [
+            v for i, v in enumerate(node.inputs) if v and i not in definition_of(node).deciding_inputs
+        ]
         other = [t for t in map(dtype_of, (*operands, node.outputs[0])) if t not in allowed]
         return f"{node.op_type} on {dtypes.name_of(other[0])} is not supported" if other else None
 
@@ -28,7 +30,9 @@ def only_types(allowed: tuple[np.dtype, ...]) -> Callable[[ir.Node], str | None]
 _TRAITS = {"layout_role": LayoutRole.FOLLOWS, "refuses": only_types(dtypes.ARITHMETIC)}
 
 
-def elementwise(op_type: str, function: Callable[..., Term], since: int = 6, floats_only: bool = False) -> None:
+def elementwise(
+    op_type: str, function: Callable[..., Term], since: int = 6, floats_only: bool = False
+) -> None:
     """`function` takes a term for each input, and the attributes by name."""
     refuses = only_types(dtypes.FLOATS if floats_only else dtypes.ARITHMETIC)
 
@@ -67,7 +71,9 @@ elementwise("Erf", lambda x: apply("erf", x), floats_only=True)
 elementwise("Floor", lambda x: apply("floor", x))
 elementwise("Ceil", lambda x: apply("ceil", x))
 elementwise("Round", lambda x: apply("rint", x))
-elementwise("Pow", lambda x, y: apply("pow", x, y.cast(dtypes.computed_as(x.dtype))), since=7, floats_only=True)
+elementwise(
+    "Pow", lambda x, y: apply("pow", x, y.cast(dtypes.computed_as(x.dtype))), since=7, floats_only=True
+)
 elementwise("Equal", lambda a, b: apply("equal", a, b), since=7)
 elementwise("Less", lambda a, b: a < b, since=7)
 elementwise("LessOrEqual", lambda a, b: a <= b)
@@ -94,7 +100,9 @@ def cast(trace: Trace, call: Call, x: Tensor) -> Tensor:
 
 
 @operator("Clip", since=6, **_TRAITS)
-def clip(trace: Trace, call: Call, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+def clip(
+    trace: Trace, call: Call, x: Tensor, low: Tensor | None = None, high: Tensor | None = None
+) -> Tensor:
     if call.version < 11:
         return trace.map(lambda term: _clamp(term, call["min"], call["max"]), x)
     for bound, combine in ((low, maximum), (high, minimum)):
@@ -127,6 +135,9 @@ def batch_normalization(trace: Trace, call: Call, x: Tensor, *statistics: Tensor
     wide = dtypes.computed_as(x.dtype)
     with trace.on_host(scale.is_constant and variance.is_constant):
         factor = trace.map(
-            lambda s, v: s.cast(wide) / apply("sqrt", v.cast(wide) + call["epsilon"]), scale, variance, dtype=wide
+            lambda s, v: s.cast(wide) / apply("sqrt", v.cast(wide) + call["epsilon"]),
+            scale,
+            variance,
+            dtype=wide,
         )
     return trace.map(lambda t, m, f, b: (t - m.cast(wide)) * f + b.cast(wide), x, mean, factor, bias)

@@ -55,7 +55,9 @@ def gather(trace: Trace, call: Call, x: Tensor, indices: Tensor) -> Tensor:
     outer, inner = math.prod(x.shape[:axis]), math.prod(source.shape[axis + 1 :])
     source = trace.reshape(source, (outer, extent, inner))
     flat = trace.dense(trace.reshape(indices, (indices.size,)))
-    trace.emit(primitives.Gather(call.label, source, flat, trace.reshape(target, (outer, indices.size, inner))))
+    trace.emit(
+        primitives.Gather(call.label, source, flat, trace.reshape(target, (outer, indices.size, inner)))
+    )
     return y
 
 
@@ -91,7 +93,10 @@ def pad(
         for earlier in range(axis):
             band = band.slice(earlier, before[earlier], x.shape[earlier])
         extent, after = x.shape[axis], shape[axis] - before[axis] - x.shape[axis]
-        for side, count in ((band, after), (band.slice(axis, shape[axis] - 1, shape[axis], -1), before[axis])):
+        for side, count in (
+            (band, after),
+            (band.slice(axis, shape[axis] - 1, shape[axis], -1), before[axis]),
+        ):
             end = shape[axis] - count
             if mode != "constant":
                 _extend(trace, mode, side, axis, end, extent)

@@ -52,7 +52,9 @@ def _pool_planes(trace: Trace, call: Call, kind: Any, layout: Layout, x: Tensor)
         planes = trace.reshape(trace.dense(x, order_of(layout, x.rank)), (*x.shape[:2], plane))
         results = trace.dense(trace.reshape(y, (*x.shape[:2], 1)), order)
         window = Window((plane,), (1,), (1,), (0,), (0,))
-        trace.emit(Pool(call.label, kind, layout, window, trace.dense(planes, order), results, p=_exponent(call)))
+        trace.emit(
+            Pool(call.label, kind, layout, window, trace.dense(planes, order), results, p=_exponent(call))
+        )
     elif kind == "average":
         trace.fill(y, math.nan)
     else:
@@ -77,7 +79,9 @@ def reduce(trace: Trace, call: Call, x: Tensor, axes: Tensor | None = None) -> T
     first = min((x.order.index(axis) for axis in reduced if x.shape[axis] != 1), default=x.rank)
     outer = [axis for axis in kept if x.order.index(axis) < first]
     groups = (outer, kept[len(outer) :], reduced)
-    grouped = trace.reshape(x.permute(kept + reduced), [math.prod(x.shape[a] for a in group) for group in groups])
+    grouped = trace.reshape(
+        x.permute(kept + reduced), [math.prod(x.shape[a] for a in group) for group in groups]
+    )
     kind = "average" if call.op_type == "ReduceMean" else "max"
     y = _pool_planes(trace, call, kind, "NHWC" if grouped.shape[1] > 1 else "NCHW", grouped)
     y = trace.reshape(y, [x.shape[axis] for axis in kept]).permute([kept.index(a) for a in sorted(kept)])

@@ -28,17 +28,29 @@ def roi_align(trace: Trace, call: Call, x: Tensor, rois: Tensor, batch: Tensor) 
     require(x.rank == 4, "X must have 4 axes")
     require(rois.rank == 2 and rois.shape[1] == 4, "rois must have shape [count, 4]")
     require(batch.shape == rois.shape[:1], "batch_indices needs one value for each box")
-    extents, ratio, layout = (call["output_height"], call["output_width"]), call["sampling_ratio"], call.layout
+    extents, ratio, layout = (
+        (call["output_height"], call["output_width"]),
+        call["sampling_ratio"],
+        call.layout,
+    )
     require(min(extents) > 0, "output_height and output_width must be positive")
     limit = primitives.RoiAlign.MAX_SAMPLES
     # PyTorch writes -1 for adaptive sampling.
     require(ratio <= limit, f"sampling_ratio can be at most {limit}")
     # Version 10 has no such attribute, and no half-pixel shift.
-    half_pixel = call.choice("coordinate_transformation_mode", "output_half_pixel", "half_pixel") == "half_pixel"
+    half_pixel = (
+        call.choice("coordinate_transformation_mode", "output_half_pixel", "half_pixel") == "half_pixel"
+    )
     order = order_of(layout, 4)
     y = Tensor.empty((rois.shape[0], x.shape[1], *extents), x.dtype, order)
     require(x.size or not y.size, "X is empty, so every box is out of range")
-    settings = (call.choice("mode", "avg", "max"), layout or "NCHW", half_pixel, max(ratio, 0), call["spatial_scale"])
+    settings = (
+        call.choice("mode", "avg", "max"),
+        layout or "NCHW",
+        half_pixel,
+        max(ratio, 0),
+        call["spatial_scale"],
+    )
     tensors = (trace.dense(x, order), trace.dense(rois), trace.dense(batch), y)
     trace.emit(primitives.RoiAlign(call.label, *settings, *tensors))
     return y
@@ -54,7 +66,10 @@ def grid_sample(trace: Trace, call: Call, x: Tensor, grid: Tensor) -> Tensor:
     require(x.rank in (4, 5), "X must have 4 or 5 axes")
     is_valid = grid.rank == x.rank and (grid.shape[0], grid.shape[-1]) == (x.shape[0], x.rank - 2)
     require(is_valid, f"grid must have X's rank and batch, and {x.rank - 2} coordinates on its last axis")
-    mode, padding = _MODES[call.choice("mode", *_MODES)], call.choice("padding_mode", "zeros", "border", "reflection")
+    mode, padding = (
+        _MODES[call.choice("mode", *_MODES)],
+        call.choice("padding_mode", "zeros", "border", "reflection"),
+    )
     layout, order = call.layout or "NCHW", order_of(call.layout, x.rank)
     shape = (*x.shape[:2], *grid.shape[1:-1])
     require(x.size or not math.prod(shape), "X is empty, so there is nothing to sample")

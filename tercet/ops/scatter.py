@@ -22,7 +22,9 @@ _ON_BOOL = {"add": "max", "mul": "min"}
 
 def _refuses_reduction(node: ir.Node) -> str | None:
     reduction, dtype = attributes_of(node).get("reduction", "none"), dtype_of(node.outputs[0])
-    if (dtype == dtypes.STRING and reduction != "none") or (dtype.kind == "c" and reduction in ("min", "max")):
+    if (dtype == dtypes.STRING and reduction != "none") or (
+        dtype.kind == "c" and reduction in ("min", "max")
+    ):
         return f"reduction {reduction!r} has no meaning for {dtypes.name_of(dtype)}"
     return None
 
@@ -46,7 +48,9 @@ def _finish(trace: Trace, y: Tensor, dtype: np.dtype) -> Tensor:
 def _emit(trace: Trace, scatter: Scatter) -> None:
     """Emit it in the types that kernels take."""
     y, updates = scatter.y, scatter.updates
-    require(not y.size or all(axis.extent for axis in scatter.axes), "an index is out of range for an empty axis")
+    require(
+        not y.size or all(axis.extent for axis in scatter.axes), "an index is out of range for an empty axis"
+    )
     if scatter.reduction == "none" or y.dtype == dtypes.BOOL:
         y, updates = y.as_bits(), updates.as_bits()
     elif y.dtype.kind == "c" and scatter.reduction == "add":
@@ -73,7 +77,10 @@ def scatter_elements(trace: Trace, call: Call, data: Tensor, indices: Tensor, up
     axes = (IndexedAxis(y.shape[axis], y.strides[axis]),)
     places = y.view(updates.shape, _without(y.strides, axis))
     unique = updates.shape[axis] == 1
-    _emit(trace, Scatter(call.label, reduction, axes, indices.unsqueeze(data.rank), updates, places, unique=unique))
+    _emit(
+        trace,
+        Scatter(call.label, reduction, axes, indices.unsqueeze(data.rank), updates, places, unique=unique),
+    )
     return _finish(trace, y, data.dtype)
 
 
@@ -86,7 +93,9 @@ def _are_distinct(indices: Tensor, extents: Shape) -> bool:
 
 @operator("ScatterND", layout_role=LayoutRole.ANY_STRIDES, refuses=_refuses_reduction)
 def scatter_nd(trace: Trace, call: Call, data: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    require(indices.rank >= 1 and indices.shape[-1] <= data.rank, "an index has more parts than data has axes")
+    require(
+        indices.rank >= 1 and indices.shape[-1] <= data.rank, "an index has more parts than data has axes"
+    )
     *leading, depth = indices.shape
     shape, reduction = (*leading, *data.shape[depth:]), _reduction(call, data.dtype)
     require(updates.shape == shape, f"updates must have shape {list(shape)}")
@@ -100,21 +109,28 @@ def scatter_nd(trace: Trace, call: Call, data: Tensor, indices: Tensor, updates:
 
 
 @operator("TensorScatter", layout_role=LayoutRole.ANY_STRIDES)
-def tensor_scatter(trace: Trace, call: Call, cache: Tensor, update: Tensor, starts: Tensor | None = None) -> Tensor:
+def tensor_scatter(
+    trace: Trace, call: Call, cache: Tensor, update: Tensor, starts: Tensor | None = None
+) -> Tensor:
     axis, mode = axis_of(call["axis"], cache.rank), call.choice("mode", "linear", "circular")
     require(axis != 0, "axis cannot be the batch axis")
     agrees = update.rank == cache.rank and _without(update.shape, axis) == _without(cache.shape, axis)
     require(agrees, f"update may differ from past_cache only along axis {axis}")
     capacity, length = cache.shape[axis], update.shape[axis]
     require(length <= capacity, "update is longer than past_cache")
-    require(starts is None or starts.shape == cache.shape[:1], "write_indices needs one value for each sample")
+    require(
+        starts is None or starts.shape == cache.shape[:1], "write_indices needs one value for each sample"
+    )
     y = _start(trace, call, cache)
     places = y.slice(axis, 0, length)
     if starts is None:
         trace.copy(update, places)
         return y
     # A start is in range if the whole update fits behind it.
-    indices, extent = starts.view(starts.shape + (1,) * (y.rank - 1), starts.strides + (0,) * (y.rank - 1)), capacity
+    indices, extent = (
+        starts.view(starts.shape + (1,) * (y.rank - 1), starts.strides + (0,) * (y.rank - 1)),
+        capacity,
+    )
     if mode == "linear":
         extent = capacity - length + 1
     else:
@@ -122,8 +138,13 @@ def tensor_scatter(trace: Trace, call: Call, cache: Tensor, update: Tensor, star
         size = Tensor.constant(np.array(capacity, np.int64))
         indices = trace.map(lambda i, s, n: apply("mod", apply("mod", i, n) + s, n), indices, steps, size)
         places = places.view(places.shape, _without(y.strides, axis))
-    indices, axes = indices.broadcast_to(update.shape).unsqueeze(y.rank), (IndexedAxis(extent, y.strides[axis]),)
-    _emit(trace, Scatter(call.label, "none", axes, indices, update, places, negative_indices=False, unique=True))
+    indices, axes = (
+        indices.broadcast_to(update.shape).unsqueeze(y.rank),
+        (IndexedAxis(extent, y.strides[axis]),),
+    )
+    _emit(
+        trace, Scatter(call.label, "none", axes, indices, update, places, negative_indices=False, unique=True)
+    )
     return y
 
 

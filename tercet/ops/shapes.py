@@ -89,7 +89,9 @@ def slice_(trace: Trace, call: Call, x: Tensor, *bounds: Tensor | None) -> Tenso
     given = given or call.attributes
     starts, ends = given["starts"], given["ends"]
     axes, steps = given.get("axes", range(len(starts))), given.get("steps", [1] * len(starts))
-    require(len(starts) == len(ends) == len(axes) == len(steps), "starts, ends, axes and steps differ in length")
+    require(
+        len(starts) == len(ends) == len(axes) == len(steps), "starts, ends, axes and steps differ in length"
+    )
     require(0 not in steps, "a step is 0")
     for axis, start, end, step in zip(axes_of(axes, x.rank), starts, ends, steps):
         # Unlike Python, ONNX moves a start that is before the first element onto it.
@@ -104,7 +106,9 @@ def split(trace: Trace, call: Call, x: Tensor, sizes: Tensor | None = None) -> l
     extent = x.shape[axis]
     counts = (integers(sizes) if sizes else None) or call.get("split")
     if not counts:
-        require(call.version >= 18 or extent % parts == 0, f"{extent} does not split into {parts} equal parts")
+        require(
+            call.version >= 18 or extent % parts == 0, f"{extent} does not split into {parts} equal parts"
+        )
         each = -(-extent // parts)
         counts = [max(0, min(each, extent - part * each)) for part in range(parts)]
     is_valid = len(counts) == parts and min(counts) >= 0 and sum(counts) == extent

@@ -18,7 +18,9 @@ def broadcast_shape(*shapes: Shape) -> Shape:
     for extents in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes)):
         long = set(extents) - {1}
         if len(long) > 1:
-            raise NodeError(f"the shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast")
+            raise NodeError(
+                f"the shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast"
+            )
         result.append(long.pop() if long else 1)
     return tuple(result)
 

@@ -60,7 +60,9 @@ def _merge(producer: Primitive, link: Tensor, consumer: Map) -> Map | Product | 
         arguments = [*terms[: len(sums)], *(term_of[tensor] for tensor in producer.operands)]
         # The cast keeps the rounding that storing a 16-bit float would have done.
         middle = (first(*arguments, steps=terms[0].steps) if first else terms[0]).cast(link.dtype)
-        return consumer.formula(*(middle if t.buffer is link.buffer else term_of[t] for t in consumer.operands))
+        return consumer.formula(
+            *(middle if t.buffer is link.buffer else term_of[t] for t in consumer.operands)
+        )
 
     if not sums and not operands:
         return None
