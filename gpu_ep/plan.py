@@ -65,7 +65,9 @@ class ScheduledProgram:
         self.inputs, self.outputs = program.inputs, program.outputs
         self.steps = [step for primitive in program.primitives for step in schedule(primitive, context)]
         self.checked = context.checked
-        self.status = Tensor(context.status_buffer, dtypes.INT64, (len(self.checked), STATUS_WORDS), (STATUS_WORDS, 1))
+        self.status = Tensor(
+            context.status_buffer, dtypes.INT64, (len(self.checked), STATUS_WORDS), (STATUS_WORDS, 1)
+        )
         if self.checked:
             self.steps.insert(0, Memset(self.status))
         descriptors = {step.descriptor for step in self.steps if isinstance(step, LibraryCall)}
@@ -93,9 +95,16 @@ def _in_arena(buffers: Iterable[Buffer]) -> list[Buffer]:
 class PlacedPlan:
     """The commands that run a program in the arena at `base`."""
 
-    def __init__(self, program: ScheduledProgram, residence: Residence, offsets: dict[Buffer, int], base: int) -> None:
+    def __init__(
+        self, program: ScheduledProgram, residence: Residence, offsets: dict[Buffer, int], base: int
+    ) -> None:
         self.base = base
-        self._program, self._residence, self._device, self._offsets = program, residence, residence.device, offsets
+        self._program, self._residence, self._device, self._offsets = (
+            program,
+            residence,
+            residence.device,
+            offsets,
+        )
         self._commands: list[Command] = []
         defined = {tensor.buffer for tensor in program.inputs}
         for step, workspace, buffers in zip(program.steps, program.workspaces, program.touched):
@@ -140,7 +149,9 @@ class PlacedPlan:
         for primitive, (failed, index) in zip(program.checked, self._download(program.status)):
             if failed:
                 raise InputError(bad_index(primitive, int(index)))
-        return [(self._keep if keep else self._download)(tensor) for tensor, keep in zip(program.outputs, kept)]
+        return [
+            (self._keep if keep else self._download)(tensor) for tensor, keep in zip(program.outputs, kept)
+        ]
 
     def _download(self, tensor: Tensor) -> np.ndarray:
         array = np.empty(tensor.shape, tensor.dtype)
@@ -158,7 +169,9 @@ class PlacedPlan:
 class Plan:
     """Runs a program in its session's arena. `kept` says which outputs stay on the device."""
 
-    def __init__(self, program: Program, context: Context, residence: Residence, kept: Sequence[bool]) -> None:
+    def __init__(
+        self, program: Program, context: Context, residence: Residence, kept: Sequence[bool]
+    ) -> None:
         self.residence, self._kept = residence, kept
         with residence.lock:
             self.scheduled = ScheduledProgram(program, context, residence.device)

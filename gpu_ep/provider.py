@@ -55,7 +55,9 @@ class CudaProvider(LoweringProvider):
         use_tf32, unique = self.flag("use_tf32"), self.flag("assume_unique_indices")
         self.device = open_device(self.count("device_id"), self.flag("emulate"))
         self._residence = Residence(self.device)
-        self._context = Context(self.device.sm_count, session_options.use_deterministic_compute, unique, use_tf32)
+        self._context = Context(
+            self.device.sm_count, session_options.use_deterministic_compute, unique, use_tf32
+        )
 
     def supports(self, node: ir.Node) -> str | None:
         types = [dtype_of(value) for value in (*inputs_of(node), *node.outputs) if value.dtype is not None]

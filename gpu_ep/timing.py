@@ -49,7 +49,7 @@ class ResidentRun:
             self._copies[turn % len(self._copies)].launch()
 
     def time(self, runs: int = 1, graph: bool = True) -> float:
-        """Milliseconds for each of `runs`, between two events. As one graph, they leave out Python's share."""
+        """Milliseconds for each of `runs`, between two events. A graph leaves out Python's share."""
         if not graph:
             return self.device.time(lambda: self.launch(runs)) / runs
         if runs not in self._graphs:

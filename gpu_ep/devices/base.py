@@ -21,7 +21,7 @@ class Span(NamedTuple):
 
 
 class Routine(NamedTuple):
-    """A library call whose algorithm has been chosen. `run` takes the addresses of a, b, y and a workspace."""
+    """A library call with its algorithm chosen. `run` takes the addresses of a, b, y and a workspace."""
 
     run: Callable[[int, int, int, int], None]
     workspace_bytes: int

@@ -42,7 +42,9 @@ def _owned(owner: object, handle: int, destroy: Callable[[int], None]) -> int:
     return handle
 
 
-def _set(setter: Callable[..., None], dtype_of: Callable[[int], Any], handle: int, values: dict[int, int]) -> None:
+def _set(
+    setter: Callable[..., None], dtype_of: Callable[[int], Any], handle: int, values: dict[int, int]
+) -> None:
     for attribute, value in values.items():
         stored = np.array(int(value), dtype_of(attribute))
         setter(handle, attribute, stored.ctypes.data, stored.nbytes)
@@ -80,7 +82,13 @@ class _Product:
         self._choice, found = lt.MatmulHeuristicResult(1), np.zeros(1, np.int32)
         layouts = (self._a, self._b, self._y, self._y)
         lt.matmul_algo_get_heuristic(
-            library.handle, self._operation, *layouts, self._preference(), 1, self._choice.ptr, found.ctypes.data
+            library.handle,
+            self._operation,
+            *layouts,
+            self._preference(),
+            1,
+            self._choice.ptr,
+            found.ctypes.data,
         )
         if not found[0]:
             raise ProviderError(f"cuBLASLt has no algorithm for {call}")
@@ -88,7 +96,9 @@ class _Product:
 
     def _describe_operation(self, scale: np.dtype) -> int:
         call, names = self._call, lt.MatmulDescAttribute
-        operation = _owned(self, lt.matmul_desc_create(_compute_type(call), _TYPES[scale]), lt.matmul_desc_destroy)
+        operation = _owned(
+            self, lt.matmul_desc_create(_compute_type(call), _TYPES[scale]), lt.matmul_desc_destroy
+        )
         values = {
             name: cublas.Operation.T if matrix.transposed else cublas.Operation.N
             for name, matrix in ((names.TRANSA, call.a), (names.TRANSB, call.b))

@@ -10,7 +10,7 @@ from tercet.errors import ProviderError
 
 OLDEST_DRIVER = 13000
 _DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
-_EMULATE = 'To run the CUDA kernels without a GPU, slowly, give the provider emulate=True: ("cuda", {"emulate": True})'
+_EMULATE = "To run the CUDA kernels without a GPU, slowly, give the provider the option emulate=True"
 
 
 def install_hint(extra: str) -> str:
@@ -30,7 +30,7 @@ def _gpu_count() -> int | str:
     try:
         driver = ctypes.CDLL(_DRIVER)
     except OSError:
-        return f"no NVIDIA driver was found ({_DRIVER} cannot be loaded); it needs a GPU and driver 580 or later"
+        return f"no NVIDIA driver was found ({_DRIVER} cannot be loaded); install driver 580 or later"
     version, count = ctypes.c_int(), ctypes.c_int()
     driver.cuDriverGetVersion(ctypes.byref(version))
     if version.value < OLDEST_DRIVER:

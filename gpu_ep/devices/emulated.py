@@ -115,7 +115,9 @@ class EmulatedDevice(Device):
         def launch() -> None:
             records = _records.get()
             counted = records is not None
-            stats = emulator.launch(program, self.memory, grid, block, arguments, extents=spans, count=counted)
+            stats = emulator.launch(
+                program, self.memory, grid, block, arguments, extents=spans, count=counted
+            )
             if records is not None:
                 records.append(LaunchRecord(kernel, grid, block, stats))
 
@@ -136,7 +138,7 @@ class EmulatedDevice(Device):
             work()
         finally:
             self._graph = None
-        return lambda: [self._queue(command) for command in graph]
+        return functools.partial(self._queue, lambda: [command() for command in graph])
 
     def time(self, work: Command) -> float:
         start = time.perf_counter()
@@ -144,4 +146,4 @@ class EmulatedDevice(Device):
         return 1000 * (time.perf_counter() - start)
 
     def forgetter(self, spans: Sequence[Span]) -> Command:
-        return lambda: [self._queue(self.memory.invalidate, *span) for span in spans]
+        return functools.partial(self._queue, lambda: [self.memory.invalidate(*span) for span in spans])

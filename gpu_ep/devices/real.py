@@ -34,7 +34,7 @@ class RealDevice(Device):
             self._stream = cuda.Stream(non_blocking=True)
         if self._architecture < OLDEST_ARCHITECTURE:
             raise ProviderError(
-                f"GPU {device_id} is sm_{self._architecture}; the kernels need sm_{OLDEST_ARCHITECTURE} or later"
+                f"GPU {device_id} is sm_{self._architecture}; kernels need sm_{OLDEST_ARCHITECTURE} or later"
             )
 
     @contextlib.contextmanager
@@ -93,15 +93,26 @@ class RealDevice(Device):
                 module = cuda.Module()
                 module.load(kernel.link(self._architecture).cubin)
                 self._functions[kernel] = module.get_function(name)
-        function = functools.partial(self._functions[kernel], grid, block, arguments, stream=self._stream)
-        return functools.partial(self._guarded, f"launch {name}", function)
+        function, dynamic_shared_bytes = self._functions[kernel], 0
+        return functools.partial(
+            self._guarded,
+            f"launch {name}",
+            function,
+            grid,
+            block,
+            arguments,
+            dynamic_shared_bytes,
+            self._stream,
+        )
 
     def _library(self, kind: type[Descriptor]) -> Any:
         if kind not in self._libraries:
             module, name = _LIBRARIES[kind]
             try:
                 with self._gpu:
-                    self._libraries[kind] = importlib.import_module(f"{__package__}.{module}").Library(self._stream)
+                    self._libraries[kind] = importlib.import_module(f"{__package__}.{module}").Library(
+                        self._stream
+                    )
             except (ImportError, OSError, RuntimeError) as error:
                 cause = str(error).partition("\n")[0]
                 raise ProviderError(f"{name} cannot be loaded ({cause}); {install_hint('cuda')}") from error

@@ -26,7 +26,9 @@ I16, I32, F32 = ir.IntType(16), ir.IntType(32), ir.FloatType()
 _CONSTRAINTS = {"i16": "h", "i32": "r", "i64": "l", "float": "f", "double": "d"}
 
 
-def ptx(builder: ir.IRBuilder, text: str, result: ir.Type, *operands: ir.Value, pure: bool = True) -> ir.Value:
+def ptx(
+    builder: ir.IRBuilder, text: str, result: ir.Type, *operands: ir.Value, pure: bool = True
+) -> ir.Value:
     """Inline PTX, in which $0 is the result, if there is one, and the operands follow."""
     constraints = [] if result == ir.VoidType() else ["=" + _CONSTRAINTS[str(result)]]
     constraints += [_CONSTRAINTS.get(str(operand.type), "l") for operand in operands]
@@ -54,7 +56,9 @@ class CudaEmitter(Emitter):
         return self.builder.bitcast(self.builder.shl(self.builder.zext(bits, I32), I32(16)), F32)
 
     def narrow(self, value: ir.Value, dtype: np.dtype) -> ir.Value:
-        return ptx(self.builder, f"cvt.rn.{'f16' if dtype == dtypes.FLOAT16 else 'bf16'}.f32 $0, $1;", I16, value)
+        return ptx(
+            self.builder, f"cvt.rn.{'f16' if dtype == dtypes.FLOAT16 else 'bf16'}.f32 $0, $1;", I16, value
+        )
 
     def extreme(self, symbol: str, dtype: np.dtype, a: ir.Value, b: ir.Value) -> ir.Value:
         if dtype != dtypes.FLOAT32:

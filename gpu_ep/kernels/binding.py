@@ -183,7 +183,7 @@ def _tuple_type(items: list[types.Type], python_class: type) -> types.Type:
 
 
 def unwrap(builder: ir.IRBuilder, kind: types.Type, value: ir.Value) -> Any:
-    """A Numba value as intrinsics see it. Literals and static objects become the Python objects themselves."""
+    """A Numba value as intrinsics see it. Literals and static objects become Python objects again."""
     if isinstance(kind, NumberType):
         fields = cgutils.unpack_tuple(builder, value, len(value.type.elements))
         return Value(kind.element, fields[: kind.lanes], magic=tuple(fields[kind.lanes :]))
@@ -223,7 +223,9 @@ def wrap(context: Any, builder: ir.IRBuilder, result: Any) -> ir.Value:
     if kind == types.boolean:
         return builder.trunc(result.lanes[0], ir.IntType(1))
     if isinstance(result, Value | Counter):
-        return cgutils.make_anonymous_struct(builder, result.lanes if isinstance(result, Value) else result.fields)
+        return cgutils.make_anonymous_struct(
+            builder, result.lanes if isinstance(result, Value) else result.fields
+        )
     return result.address if isinstance(result, Pointer) else context.get_constant_undef(kind)
 
 
@@ -237,7 +239,9 @@ def _result_type(emit: Callable[..., Any], kinds: tuple[types.Type, ...], index:
 
 def _define(function: Callable[..., Any], emit: Callable[..., Any], applies: Callable[..., bool]) -> None:
     def lower(context: Any, builder: ir.IRBuilder, call: Any, values: Any) -> ir.Value:
-        return wrap(context, builder, emit(builder, *(unwrap(builder, *pair) for pair in zip(call.args, values))))
+        return wrap(
+            context, builder, emit(builder, *(unwrap(builder, *pair) for pair in zip(call.args, values)))
+        )
 
     class Template(AbstractTemplate):
         key = function
@@ -279,8 +283,12 @@ def overloads(*functions: Callable[..., Any]) -> Callable[[Callable[..., Any]], 
 def converts(emit: Callable[[ir.IRBuilder, Any, np.dtype, int], Value]) -> Any:
     """Registers how a value becomes one of the type and lanes that its variable has been given."""
 
-    def lower(context: Any, builder: ir.IRBuilder, source: types.Type, target: NumberType, value: ir.Value) -> Any:
-        return wrap(context, builder, emit(builder, unwrap(builder, source, value), target.element, target.lanes))
+    def lower(
+        context: Any, builder: ir.IRBuilder, source: types.Type, target: NumberType, value: ir.Value
+    ) -> Any:
+        return wrap(
+            context, builder, emit(builder, unwrap(builder, source, value), target.element, target.lanes)
+        )
 
     for source in (NumberType, types.Integer, types.IntegerLiteral, types.Float):
         _lowering.lower_cast(source, NumberType)(lower)

@@ -18,7 +18,9 @@ from gpu_ep.kernels.intrinsics import (
 def gather(lanes: int) -> Callable[..., None]:
     """A thread copies one pack of y, so a warp writes whole lines and reads runs as long as a slice."""
 
-    def kernel(x: Any, indices: Any, y: Any, status: Any, extent: Any, count: Any, inner: Any, packs: Any) -> None:
+    def kernel(
+        x: Any, indices: Any, y: Any, status: Any, extent: Any, count: Any, inner: Any, packs: Any
+    ) -> None:
         pack = thread_index()
         if pack >= packs:
             return

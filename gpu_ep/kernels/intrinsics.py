@@ -179,7 +179,9 @@ def _split(builder: ir.IRBuilder, whole: ir.Value, part: ir.IntType) -> list[ir.
 
 def _join(builder: ir.IRBuilder, parts: list[ir.Value], whole: ir.Type) -> ir.Value:
     bits = ir.IntType(_bits(whole))
-    placed = [builder.shl(builder.zext(part, bits), bits(i * part.type.width)) for i, part in enumerate(parts)]
+    placed = [
+        builder.shl(builder.zext(part, bits), bits(i * part.type.width)) for i, part in enumerate(parts)
+    ]
     return builder.bitcast(functools.reduce(builder.or_, placed), whole)
 
 
@@ -252,12 +254,19 @@ def _item(builder: ir.IRBuilder, source: Pointer | Value, position: Operand) -> 
 @intrinsic
 def read(builder: ir.IRBuilder, views: tuple[Any, ...], position: tuple[Operand, ...], lanes: int) -> Any:
     """For each `View`, the pack at a position. A view that repeats one element gives a scalar."""
-    return tuple(load(builder, v.pointer, dot(builder, position, v.strides), lanes if v.step else 1) for v in views)
+    return tuple(
+        load(builder, v.pointer, dot(builder, position, v.strides), lanes if v.step else 1) for v in views
+    )
 
 
 @intrinsic
 def write(builder: ir.IRBuilder, view: Any, position: tuple[Operand, ...], value: Value, lanes: int) -> None:
-    store(builder, view.pointer, dot(builder, position, view.strides), convert(builder, value, value.dtype, lanes))
+    store(
+        builder,
+        view.pointer,
+        dot(builder, position, view.strides),
+        convert(builder, value, value.dtype, lanes),
+    )
 
 
 @intrinsic

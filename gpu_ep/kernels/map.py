@@ -36,7 +36,9 @@ def strided(formula: Formula, lanes: int) -> Callable[..., None]:
     return kernel
 
 
-def tiled(formula: Formula, staged_types: tuple[np.dtype, ...], passes: int, slots: int) -> Callable[..., None]:
+def tiled(
+    formula: Formula, staged_types: tuple[np.dtype, ...], passes: int, slots: int
+) -> Callable[..., None]:
     """A block computes one tile of a matrix whose rows are adjacent in y, and whose columns are in `staged`.
 
     Threads first walk down the columns, copying the staged operands to shared memory. Then they walk along

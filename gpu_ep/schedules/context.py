@@ -27,7 +27,9 @@ class Context:
     assume_unique_indices: bool = False
     use_tf32: bool = False
     # Shared by the plans of a session.
-    relaid_constants: WeakKeyDictionary[Buffer, dict[Hashable, Tensor]] = field(default_factory=WeakKeyDictionary)
+    relaid_constants: WeakKeyDictionary[Buffer, dict[Hashable, Tensor]] = field(
+        default_factory=WeakKeyDictionary
+    )
     # One plan's status slots, and whose they are.
     status_buffer: Buffer = field(default_factory=lambda: Buffer(0), init=False)
     checked: list[Primitive] = field(default_factory=list, init=False)

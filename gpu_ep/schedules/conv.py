@@ -41,7 +41,9 @@ def _evenly_padded(conv: Conv, layout: Layout, context: Context) -> tuple[Tensor
     """An input and a window with equal pads at both ends, which few of cuDNN's engines do without."""
     x, window = conv.x, conv.window
     even, before, extents = [], [], []
-    for extent, outputs, (taps, stride, dilation, begin, end) in zip(x.shape[2:], conv.y.shape[2:], zip(*window)):
+    for extent, outputs, (taps, stride, dilation, begin, end) in zip(
+        x.shape[2:], conv.y.shape[2:], zip(*window)
+    ):
         # The end padding matters only through the number of windows that fit.
         if (extent + 2 * begin - (taps - 1) * dilation - 1) // stride + 1 == outputs:
             end = begin

@@ -92,7 +92,9 @@ def _strided(formula: Formula, y: Tensor, *operands: Tensor) -> Launch:
 
     extents = (*y.shape[:-1], y.shape[-1] // lanes)
     packs, kernel = math.prod(extents), Kernel.of("map", "strided", formula=formula, lanes=lanes)
-    return Launch.over(packs, kernel, view(y), tuple(map(view, operands)), tuple(map(Divisor, extents[1:])), packs)
+    return Launch.over(
+        packs, kernel, view(y), tuple(map(view, operands)), tuple(map(Divisor, extents[1:])), packs
+    )
 
 
 def _crosses(operand: Tensor, axis: int) -> bool:

@@ -48,15 +48,23 @@ def check_kernel(kernel, threads, allow_f64=False, allow_division=False):
     for architecture in ARCHITECTURES:
         binary = kernel.link(architecture)
         assert binary.cubin.startswith(b"\x7fELF")
-        assert binary.spilled_bytes == binary.local_bytes == 0, f"{name} uses local memory on sm_{architecture}"
-        assert binary.registers * threads <= REGISTERS_PER_BLOCK, f"{name} needs too many registers for its block"
+        assert binary.spilled_bytes == binary.local_bytes == 0, (
+            f"{name} uses local memory on sm_{architecture}"
+        )
+        assert binary.registers * threads <= REGISTERS_PER_BLOCK, (
+            f"{name} needs too many registers for its block"
+        )
     assert allow_f64 or ".f64" not in kernel.ptx, f"{name} computes in float64"
     looped = program_of(kernel).loop_instructions()
-    divisions = [i for i in looped if i.name in ("div", "rem") and not {"f32", "f64"} & set(i.opcode.split("."))]
+    divisions = [
+        i for i in looped if i.name in ("div", "rem") and not {"f32", "f64"} & set(i.opcode.split("."))
+    ]
     assert allow_division or not divisions, f"{name} divides integers in a loop: {divisions[0]}"
 
 
-def audit(proto, feeds, layout="auto", allow_f64=None, allow_division=False, provider_options=None, **options):
+def audit(
+    proto, feeds, layout="auto", allow_f64=None, allow_division=False, provider_options=None, **options
+):
     """Runs a model and checks every kernel it launches. float64 is allowed if an input or output has it."""
     provider = support.cuda(layout, **{**(provider_options or {}), "emulate": True})
     session = support.session(proto, provider, **options)

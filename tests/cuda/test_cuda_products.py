@@ -9,7 +9,12 @@ from gpu_ep.steps import Launch, LibraryCall
 from gpu_ep.timing import ResidentRun
 from tercet import dtypes
 
-TYPES = {"float": dtypes.FLOAT32, "double": dtypes.FLOAT64, "float16": dtypes.FLOAT16, "bfloat16": dtypes.BFLOAT16}
+TYPES = {
+    "float": dtypes.FLOAT32,
+    "double": dtypes.FLOAT64,
+    "float16": dtypes.FLOAT16,
+    "bfloat16": dtypes.BFLOAT16,
+}
 # One rounding of the result for the 16-bit types. TF32 would miss the float32 bound a hundredfold.
 TOLERANCES = {"float": 3e-6, "double": 1e-14, "float16": 2**-11, "bfloat16": 2**-8}
 
@@ -47,7 +52,8 @@ def steps_of(proto, feeds, layout="auto"):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
-    ("case", "kind"), [*((case, "float") for case in CONVOLUTIONS), *(("plain", kind) for kind in list(TYPES)[1:])]
+    ("case", "kind"),
+    [*((case, "float") for case in CONVOLUTIONS), *(("plain", kind) for kind in list(TYPES)[1:])],
 )
 def test_convolution_matches_float64(case, kind, layout):
     proto, feeds, expected = convolution(case, kind)
@@ -112,11 +118,16 @@ def product(case, kind="float"):
         right = Transpose<perm={list(b_axes)}>(b)
         y = MatMul(left, right)
     }}""")
-    return proto, {"a": a, "b": b}, np.asarray(a.astype(float).transpose(a_axes) @ b.astype(float).transpose(b_axes))
+    return (
+        proto,
+        {"a": a, "b": b},
+        np.asarray(a.astype(float).transpose(a_axes) @ b.astype(float).transpose(b_axes)),
+    )
 
 
 @pytest.mark.parametrize(
-    ("case", "kind"), [*((case, "float") for case in PRODUCTS), *(("plain", kind) for kind in list(TYPES)[1:])]
+    ("case", "kind"),
+    [*((case, "float") for case in PRODUCTS), *(("plain", kind) for kind in list(TYPES)[1:])],
 )
 def test_product_is_right_and_copies_only_what_cublaslt_cannot_describe(case, kind):
     proto, feeds, expected = product(case, kind)
