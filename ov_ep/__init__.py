@@ -1,0 +1,1 @@
+"""The OpenVINO provider: a capability table claims nodes, and guards cover what it cannot know."""
