@@ -49,7 +49,7 @@ class Case:
 
     @cached_property
     def arrays(self) -> list[np.ndarray]:
-        """The node's inputs, channels first. They depend on the name alone, so other rows do not move them."""
+        """The node's inputs, channels first. The name is the seed, so other rows do not change them."""
         random = np.random.default_rng(zlib.crc32(self.name.encode()))
         return [given.make(random) for given in self.inputs]
 

@@ -14,8 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--providers", nargs="+", metavar="NAME", help="cpu, cuda or openvino (default: all that work here)"
     )
-    parser.add_argument("--emulate", action="store_true", help="check CUDA on the PTX emulator, without a GPU")
-    parser.add_argument("--operators", nargs="+", metavar="NAME", help="only these, such as MaxPool ScatterND")
+    parser.add_argument("--emulate", action="store_true", help="check CUDA on the PTX emulator")
+    parser.add_argument("--operators", nargs="+", metavar="NAME", help="only these, such as MaxPool")
     parser.add_argument("--verbose", action="store_true", help="list every cell, and not only the failures")
     parser.add_argument("--json", action="store_true", help="print every cell as JSON")
 

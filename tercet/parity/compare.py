@@ -34,7 +34,9 @@ def _agree(actual: np.ndarray, expected: np.ndarray, exact: bool) -> np.ndarray:
     return np.isclose(actual.astype(wide), expected.astype(wide), *tolerance, equal_nan=True)
 
 
-def difference(actual: Sequence[np.ndarray], expected: Sequence[np.ndarray], exact: bool = False) -> str | None:
+def difference(
+    actual: Sequence[np.ndarray], expected: Sequence[np.ndarray], exact: bool = False
+) -> str | None:
     """How the outputs differ, or None if they agree. NaN and infinities must be in the same places."""
     if len(actual) != len(expected):
         return f"{len(actual)} outputs, expected {len(expected)}"

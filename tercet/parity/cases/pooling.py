@@ -28,8 +28,9 @@ def pool(
     return Case(op_type, opset, inputs, attributes, 1 + indices, "Max" in op_type, unaligned)
 
 
-maximum, average, lp = (partial(pool, f"{kind}Pool") for kind in ("Max", "Average", "Lp"))
-global_max, global_average, global_lp = (partial(pool, f"Global{kind}Pool") for kind in ("Max", "Average", "Lp"))
+maximum, global_max = partial(pool, "MaxPool"), partial(pool, "GlobalMaxPool")
+average, global_average = partial(pool, "AveragePool"), partial(pool, "GlobalAveragePool")
+lp, global_lp = partial(pool, "LpPool"), partial(pool, "GlobalLpPool")
 argmax = partial(maximum, indices=True)
 
 # The window that halves an image in most networks.

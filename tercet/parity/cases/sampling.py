@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from tercet.dtypes import FLOATS
 from tercet.parity.case import Case
 from tercet.parity.cases.types import BF16, BOOL, C64, C128, CLASSIC, F16, F32, F64, I16, I32, I64, U8
 from tercet.parity.inputs import Fill, Input, Random, shape_label, values
@@ -85,7 +86,7 @@ def grid(
     **attributes: Any,
 ) -> Case:
     if grid_type is None:
-        grid_type = dtype if dtype in (BF16, F16, F64) else F32
+        grid_type = dtype if dtype in FLOATS else F32
     grid_shape = (shape[0], *extents, len(extents))
     draw = partial(_points, kind=points, count=math.prod(grid_shape), reflects=padding_mode == "reflection")
     coordinates = Input(grid_type, grid_shape, draw, f"{grid_type.name}:{shape_label(extents)}:{points}")
@@ -128,7 +129,7 @@ ROWS = [
     grid(20, F32, (1, 19, 4, 5), (5, 6), "cubic", "border"),
     grid(20, F32, (1, 3, 4, 5), (5, 6), "cubic", "border", "wild"),
     grid(20, F32, (1, 4, 2, 5), (5, 6), "cubic", "reflection", "far", align_corners=1),
-    *(grid(16, dtype, (2, 3, 4, 6), (4, 5), "nearest", "zeros", "eighths", grid_type=F32) for dtype in CLASSIC),
+    *(grid(16, dtype, (2, 3, 4, 6), (4, 5), "nearest", "zeros", "eighths") for dtype in CLASSIC),
     grid(20, F32, (1, 35, 5, 3), (4, 9), "nearest", "border", "wild", "special", align_corners=1),
     grid(20, F32, (2, 3, 4, 8), (6, 7), "nearest", "reflection", "wild"),
     # Every mode with every padding, on volumes.

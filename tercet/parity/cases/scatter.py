@@ -104,12 +104,18 @@ def nd(
 
 
 def cache(
-    dtype: np.dtype, shape: Shape, length: int, starts: Shape | None, unaligned: bool = False, **attributes: Any
+    dtype: np.dtype,
+    shape: Shape,
+    length: int,
+    starts: Shape | None,
+    unaligned: bool = False,
+    **attributes: Any,
 ) -> Case:
     written = list(shape)
     written[attributes.get("axis", -2)] = length
-    inputs = (values(dtype, shape), values(dtype, tuple(written)), *([] if starts is None else [listed(starts)]))
-    return Case("TensorScatter", 24, inputs, attributes, exact=True, unaligned=unaligned)
+    inputs = [values(dtype, shape), values(dtype, tuple(written))]
+    inputs += [] if starts is None else [listed(starts)]
+    return Case("TensorScatter", 24, tuple(inputs), attributes, exact=True, unaligned=unaligned)
 
 
 def unpool(
@@ -125,9 +131,10 @@ def unpool(
     unaligned: bool = False,
     **attributes: Any,
 ) -> Case:
-    """`restored` is the output's spatial shape. An index may point into any plane, as the specification allows."""
+    """`restored` is the output's spatial shape. An index may point into any plane."""
     output_shape = (*shape[:2], *restored)
-    draw = partial(_positions, limit=math.prod(output_shape), shape=(math.prod(shape),), axis=0, spread=spread)
+    limit, count = math.prod(output_shape), math.prod(shape)
+    draw = partial(_positions, limit=limit, shape=(count,), axis=0, spread=spread)
     inputs = [values(dtype, shape, fill), Input(I64, shape, draw, spread, follows_layout=True)]
     inputs += [listed(output_shape, constant=True)] * give_shape
     attributes = {"kernel_shape": kernel, **attributes}
@@ -144,8 +151,8 @@ ROWS = [
     unpool(11, F64, (1, 3, 2, 2, 3), (4, 3, 6), (2, 2, 2), strides=(2, 1, 2)),
     # The name that ScatterElements had before opset 11.
     *(scatter(9, dtype, (2, 3, 4, 5), (2, 3, 6, 5), axis=2) for dtype in CLASSIC),
-    scatter(10, F32, (4, 3), (2, 3), index=I32, spread="distinct"),
-    scatter(11, F32, (2, 5, 4), (2, 3, 4), axis=-2, unaligned=True),
+    scatter(10, F32, (4, 3), (2, 3), spread="distinct"),
+    scatter(11, F32, (2, 5, 4), (2, 3, 4), axis=-2, index=I32, unaligned=True),
     scatter(9, F32, (2, 3, 4), (2, 0, 4), axis=1),
     # Moves.
     *(elements(11, dtype, (2, 3, 4, 5), (2, 3, 6, 5), axis=2) for dtype in CLASSIC),

@@ -11,7 +11,7 @@ C64, C128 = np.dtype(np.complex64), np.dtype(np.complex128)
 BOOL, STRING = dtypes.BOOL, dtypes.STRING
 
 # What every version of the scatter operators and of GridSample takes.
-CLASSIC = (F32, F16, F64, *dtypes.INTEGERS, BOOL, C64, C128, STRING)
+CLASSIC: tuple[np.dtype, ...] = (F32, F16, F64, *dtypes.INTEGERS, BOOL, C64, C128, STRING)
 NARROW = tuple(
     np.dtype(getattr(ml_dtypes, name))
     for name in (

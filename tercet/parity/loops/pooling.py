@@ -18,6 +18,10 @@ class Taps(NamedTuple):
     padded_count: int
 
 
+def _taps(positions: list[int], size: int, pad_after: int) -> Taps:
+    return Taps([at for at in positions if 0 <= at < size], sum(at < size + pad_after for at in positions))
+
+
 def _windows(
     shape: Sequence[int],
     kernel_shape: Sequence[int],
@@ -46,8 +50,7 @@ def _windows(
             starts = [position * stride - before for position in range(count)]
             if ceil_mode and starts and starts[-1] >= size:
                 starts.pop()
-        taps = [[start + offset for offset in offsets] for start in starts]
-        axes.append([Taps([t for t in ts if 0 <= t < size], sum(t < size + after for t in ts)) for ts in taps])
+        axes.append([_taps([start + offset for offset in offsets], size, after) for start in starts])
     return axes
 
 

@@ -34,7 +34,9 @@ def _roi_taps(position: float, size: int) -> list[Tap]:
     return [(low, 1 - (position - low)), (min(low + 1, size - 1), position - low)]
 
 
-def _bin_samples(start: float, length: float, bins: int, ratio: int, size: int) -> list[list[list[Tap]]] | None:
+def _bin_samples(
+    start: float, length: float, bins: int, ratio: int, size: int
+) -> list[list[list[Tap]]] | None:
     """Along one axis, the taps of each sample of each bin. None for a box that cannot be sampled."""
     if not math.isfinite(length):
         return None
@@ -42,7 +44,9 @@ def _bin_samples(start: float, length: float, bins: int, ratio: int, size: int) 
     count = ratio if ratio > 0 else math.ceil(step)
     if count > _MAX_SAMPLES:
         return None
-    return [[_roi_taps(start + (b + (s + 0.5) / count) * step, size) for s in range(count)] for b in range(bins)]
+    return [
+        [_roi_taps(start + (b + (s + 0.5) / count) * step, size) for s in range(count)] for b in range(bins)
+    ]
 
 
 def roi_align(
@@ -71,7 +75,8 @@ def roi_align(
         if rows is None or columns is None:
             continue
         for c, i, j in np.ndindex(y.shape[1:]):
-            samples = [_weighted(values[n, c], taps) or [0] for taps in itertools.product(rows[i], columns[j])]
+            points = itertools.product(rows[i], columns[j])
+            samples = [_weighted(values[n, c], taps) or [0] for taps in points]
             terms = [term for sample in samples for term in sample] or [0]
             y[r, c, i, j] = largest(terms) if mode == "max" else sum(terms) / max(len(samples), 1)
     return narrowed(y, x.dtype)
@@ -115,7 +120,9 @@ def _blend_as(value: Any, dtype: np.dtype) -> Any:
     """Integers truncate and saturate. NaN has no integer or truth value, and becomes zero."""
     if dtype.kind in "biu" and math.isnan(value):
         return 0
-    return min(max(math.trunc(value), np.iinfo(dtype).min), np.iinfo(dtype).max) if is_integer(dtype) else value
+    if is_integer(dtype):
+        return min(max(math.trunc(value), np.iinfo(dtype).min), np.iinfo(dtype).max)
+    return value
 
 
 def grid_sample(

@@ -23,7 +23,10 @@ _REDUCTIONS: dict[str, Callable[[list[Any]], Any]] = {
 
 
 def _scatter(
-    data: np.ndarray, updates: np.ndarray, target_of: Callable[[tuple], Sequence[int]], reduction: str = "none"
+    data: np.ndarray,
+    updates: np.ndarray,
+    target_of: Callable[[tuple], Sequence[int]],
+    reduction: str = "none",
 ) -> np.ndarray:
     """`target_of` gives the place in `data` for a position in `updates`."""
     sources: dict[tuple, list[tuple]] = {}
