@@ -38,7 +38,7 @@ def _gpu_count() -> int | str:
         return f"the NVIDIA driver supports CUDA {found} and not CUDA 13; install driver 580 or later"
     status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
     if status or not count.value:
-        return f"the NVIDIA driver finds no GPU (CUDA status {status}); check nvidia-smi and CUDA_VISIBLE_DEVICES"
+        return f"the NVIDIA driver finds no GPU (CUDA status {status}); check CUDA_VISIBLE_DEVICES"
     return count.value
 
 

@@ -146,4 +146,8 @@ class EmulatedDevice(Device):
         return 1000 * (time.perf_counter() - start)
 
     def forgetter(self, spans: Sequence[Span]) -> Command:
-        return functools.partial(self._queue, lambda: [self.memory.invalidate(*span) for span in spans])
+        def forget() -> None:
+            for span in spans:
+                self._queue(self.memory.invalidate, *span)
+
+        return forget
