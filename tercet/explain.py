@@ -1,13 +1,16 @@
 """Where each node of the user's model runs, and why."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from tercet.graph.adapt import PLUMBING
 from tercet.graph.layout import NodeLayout
-from tercet.graph.nodes import origin_of, printable
-from tercet.graph.partition import Partition
+from tercet.graph.nodes import is_plumbing, printable, source_of
+from tercet.ops import definition_of
+from tercet.provider import Region
 from tercet.tensor import Layout
 
 
@@ -32,32 +35,73 @@ def table(rows: Sequence[Sequence[object]]) -> str:
 
 
 class Explanation(list[Placement]):
-    """One row for each node, in the model's order. It prints as a table."""
+    """One row for each node, in the model's order, with a body's nodes after its own. It prints as a table."""
 
     def __repr__(self) -> str:
         rows = [(row.name, row.op_type, row.provider, row.layout, row.reason) for row in self]
         return table([("name", "op_type", "provider", "layout", "reason"), *rows])
 
 
+@dataclass(frozen=True)
+class NodeRecord:
+    """What was decided for one node of the simplified graph."""
+
+    node: ir.Node
+    region: Region
+    refusals: list[str]
+    layout: NodeLayout | None
+
+    @property
+    def computes(self) -> bool:
+        return self.node not in self.region.shape_nodes
+
+    @property
+    def reason(self) -> str:
+        definition = definition_of(self.node)
+        if definition.run and not definition.is_cold:
+            return (
+                "control flow, steered by the host"
+                if definition.type_bodies
+                else "a container, kept by the host"
+            )
+        reasons = [f"not on {refusal}" for refusal in self.refusals] or ["first provider"]
+        if definition.is_cold:
+            reasons.append("cold operator, run by NumPy")
+        if self.layout and self.layout.converts_input:
+            reasons.append(f"input converted to {self.layout.layout}")
+        return "; ".join(reasons)
+
+
 def explain(
-    nodes: Sequence[ir.Node],
-    removed: dict[int, str],
-    partition: Partition,
-    layouts: dict[ir.Node, NodeLayout],
+    nodes: Sequence[ir.Node], removed: dict[ir.Node, str], records: Sequence[NodeRecord]
 ) -> Explanation:
     """`nodes` are those of the model as it was loaded."""
-    region_of = {node: region for region in partition.regions for node in region.nodes}
-    rows = Explanation()
-    for node in sorted(nodes, key=origin_of):
-        name, region = node.name or "", region_of.get(node)
-        if region is None or node in region.shape_nodes:
-            reason = removed.get(origin_of(node), "only computes shapes")
-            rows.append(Placement(name, node.op_type, None, None, reason))
-            continue
-        assigned = layouts.get(node, NodeLayout(None))
-        reason = "; ".join(f"not on {refusal}" for refusal in partition.refusals[node]) or "first provider"
-        if assigned.converts_input:
-            reason += f"; input converted to {assigned.layout}"
-        provider = region.provider.name
-        rows.append(Placement(name, node.op_type, provider, assigned.layout, reason, assigned.converts_input))
-    return rows
+    by_source: dict[ir.Node, list[NodeRecord]] = {}
+    for record in records:
+        if not is_plumbing(record.node):
+            by_source.setdefault(source_of(record.node), []).append(record)
+    return Explanation(
+        _placement(node, by_source.get(node, []), removed.get(node, "no output depends on it"))
+        for node in nodes
+        if node.doc_string != PLUMBING
+    )
+
+
+def _placement(node: ir.Node, records: list[NodeRecord], why_removed: str) -> Placement:
+    name, computing = node.name or "", [record for record in records if record.computes]
+    if not computing:
+        return Placement(name, node.op_type, None, None, "only computes shapes" if records else why_removed)
+    # An expanded function is shown where its furthest fallback ran, so that none is hidden.
+    chief = max(
+        computing,
+        key=lambda r: (len(r.refusals), definition_of(r.node).is_cold, r.region.provider.takes_layouts),
+    )
+    reason, layout = chief.reason, chief.layout or NodeLayout(None)
+    if chief.node is not node:
+        counts = Counter(record.region.provider.name for record in computing)
+        reason += "; a function, with " + ", ".join(
+            f"{count} nodes on {where}" for where, count in counts.items()
+        )
+    return Placement(
+        name, node.op_type, chief.region.provider.name, layout.layout, reason, layout.converts_input
+    )

@@ -1,6 +1,6 @@
 """A model's inputs and outputs as users see them, and the check of what users feed."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from tercet import dtypes
 from tercet.errors import InputError, UnsupportedError
-from tercet.graph.check import type_name
 from tercet.graph.nodes import dtype_of
+from tercet.graph.types import MapType, is_tensor, type_name
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class NodeArg:
 
     @property
     def dtype(self) -> np.dtype:
-        return ir.DataType[self.type.removeprefix("tensor(").removesuffix(")").upper()].numpy()
+        return ir.DataType[self.type.rpartition("(")[2].rstrip(")").upper()].numpy()
 
 
 def declared_shape(value: ir.Value) -> list[int | str | None] | None:
@@ -33,41 +33,52 @@ def declared_shape(value: ir.Value) -> list[int | str | None] | None:
 
 
 class Feeds:
-    """Turns a user's dict into the arrays that regions take."""
+    """Turns a user's dict into the values that regions take."""
 
-    def __init__(self, graph: ir.Graph) -> None:
-        self.values = [value for value in graph.inputs if not value.is_initializer()]
-        for value in self.values:
-            if not isinstance(value.type, ir.TensorType) or value.dtype == ir.DataType.UNDEFINED:
-                raise UnsupportedError(f"input {value.name!r} is not a tensor of a known type")
-        self.names = [value.name or "" for value in self.values]
-        self.types = [dtype_of(value) for value in self.values]
-        self._shapes = [declared_shape(value) for value in self.values]
-        self._initializers = {value.name for value in graph.inputs if value.is_initializer()}
+    def __init__(self, inputs: Sequence[ir.Value]) -> None:
+        for value in inputs:
+            if type_name(value.type) == "unknown" or value.dtype == ir.DataType.UNDEFINED:
+                raise UnsupportedError(f"input {value.name!r} has no type, or is sparse")
+        self.names = [value.name or "" for value in inputs]
+        self._types = [value.type for value in inputs]
+        self._shapes = [declared_shape(value) if is_tensor(value) else None for value in inputs]
         self.arguments = [
-            NodeArg(name, type_name(value), shape or [])
-            for name, value, shape in zip(self.names, self.values, self._shapes)
+            NodeArg(name, type_name(kind), shape or [])
+            for name, kind, shape in zip(self.names, self._types, self._shapes)
         ]
-        for value, shape in zip(self.values, self._shapes):
+        # Whether a type and a shape say all there is to check.
+        self.are_plain = all(is_tensor(value) and dtype_of(value) != dtypes.STRING for value in inputs)
+        for value, shape in zip(inputs, self._shapes):
             value.shape = None if shape is None else ir.Shape(shape)
 
-    def arrays(self, feed: Mapping[str, Any]) -> list[np.ndarray]:
+    def arrays(self, feed: Mapping[str, Any]) -> list[Any]:
         if not isinstance(feed, Mapping):
             raise InputError(f"the inputs must be a dict from name to array, not {type(feed).__name__}")
         for name in feed:
-            if name in self._initializers:
-                raise UnsupportedError(f"input {name!r} has an initializer, which cannot be overridden")
             if name not in self.names:
                 raise InputError(f"the model has no input {name!r}; its inputs are {self.names}")
-        if missing := [name for name in self.names if name not in feed]:
+        required = (
+            name for name, kind in zip(self.names, self._types) if not isinstance(kind, ir.OptionalType)
+        )
+        if missing := [name for name in required if name not in feed]:
             raise InputError(f"no value was given for the inputs {missing}")
         return [
-            _checked(n, feed[n], dtype, shape)
-            for n, dtype, shape in zip(self.names, self.types, self._shapes)
+            _checked(n, feed.get(n), kind, shape)
+            for n, kind, shape in zip(self.names, self._types, self._shapes)
         ]
 
 
-def _checked(name: str, given: Any, dtype: np.dtype, shape: list[int | str | None] | None) -> np.ndarray:
+def _checked(name: str, given: Any, kind: Any, shape: list[int | str | None] | None = None) -> Any:
+    if isinstance(kind, ir.OptionalType):
+        return None if given is None else _checked(name, given, kind.elem_type)
+    if isinstance(kind, ir.SequenceType | MapType):
+        if not isinstance(given, Mapping if isinstance(kind, MapType) else list | tuple):
+            raise InputError(f"input {name!r} must be a {type_name(kind)}, and is {type(given).__name__}")
+        if isinstance(kind, ir.SequenceType):
+            return [_checked(name, item, kind.elem_type) for item in given]
+        keys = _checked(name, list(given), ir.TensorType(kind.key), [None])
+        return dict(zip(keys.tolist(), _checked(name, list(given.values()), kind.elem_type, [None]).tolist()))
+    dtype = kind.dtype.numpy()
     array = _as_array(name, given, dtype)
     if shape is not None:
         fixed = [(want, have) for want, have in zip(shape, array.shape) if isinstance(want, int)]

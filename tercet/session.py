@@ -8,15 +8,13 @@ import numpy as np
 
 from tercet import registry
 from tercet.errors import InputError, OptionError
-from tercet.execute import Executor
-from tercet.explain import Explanation, explain
+from tercet.explain import Explanation
 from tercet.feeds import Feeds, NodeArg, declared_shape
-from tercet.graph.check import type_name
-from tercet.graph.layout import NodeLayout, assign_layouts
 from tercet.graph.load import ModelSource, load
-from tercet.graph.partition import partition
-from tercet.graph.simplify import simplify
+from tercet.graph.types import type_name
 from tercet.options import ProviderList, RunOptions, SessionOptions
+from tercet.overrides import Overrides
+from tercet.prepare import prepare
 from tercet.provider import CompiledRegion
 
 
@@ -45,25 +43,17 @@ class InferenceSession:
             listed = list(zip(listed or (), provider_options))  # type: ignore[arg-type]
         self._providers = registry.resolve(listed, self._options)
 
-        graph = load(path_or_bytes).graph
-        self._feeds = Feeds(graph)
-        declared = [declared_shape(value) for value in graph.outputs]
-        nodes = list(graph)
-        removed = simplify(graph)
+        model = load(path_or_bytes)
+        graph = model.graph
+        self._overrides = Overrides(model, self._providers, self._options)
+        self._feeds = Feeds([value for value in graph.inputs if not value.is_initializer()])
+        declared = [(value.name or "", declared_shape(value)) for value in graph.outputs]
+        self._executor, self._explanation = prepare(model, self._providers, self._options)
         self._outputs = [
-            NodeArg(
-                value.name or "", type_name(value), (declared_shape(value) if shape is None else shape) or []
-            )
-            for value, shape in zip(graph.outputs, declared)
+            NodeArg(name, type_name(value.type), (declared_shape(value) if shape is None else shape) or [])
+            for value, (name, shape) in zip(graph.outputs, declared)
         ]
         self._output_positions = {output.name: position for position, output in enumerate(self._outputs)}
-
-        parts = partition(graph, self._providers)
-        layouts: dict[Any, NodeLayout] = {}
-        for region in parts.regions:
-            layouts |= assign_layouts(region) if region.provider.takes_layouts else {}
-        self._explanation = explain(nodes, removed, parts, layouts)
-        self._executor = Executor(self._feeds.values, parts.regions, graph.outputs)
         # The name, type and shape of each input of the latest call, and what ran it.
         self._latest: tuple[Sequence[tuple[str, np.dtype, tuple]], CompiledRegion | None] = ((), None)
 
@@ -72,7 +62,7 @@ class InferenceSession:
         output_names: Sequence[str] | None,
         input_feed: Mapping[str, Any],
         run_options: RunOptions | None = None,
-    ) -> list[np.ndarray]:
+    ) -> list[Any]:
         """The named outputs, or all of them for None, as new arrays."""
         # A call like the one before skips the checks that it has already passed.
         expected, run = self._latest
@@ -88,14 +78,20 @@ class InferenceSession:
         positions = self._positions(output_names) if output_names else None
         try:
             if run is None or len(arrays) != len(expected) or not arrays:
-                arrays = self._feeds.arrays(input_feed)
-                run = self._executor.shortcut(arrays)
-                if object not in self._feeds.types:
-                    self._latest = ([(n, a.dtype, a.shape) for n, a in zip(self._feeds.names, arrays)], run)
+                run, arrays = self._check(input_feed)
             results = run(arrays)
         except MemoryError as error:
             raise InputError(f"there is not enough memory for these inputs: {error}") from None
         return results if positions is None else [results[position] for position in positions]
+
+    def _check(self, feed: Mapping[str, Any]) -> tuple[CompiledRegion, list[Any]]:
+        if self._overrides.are_in(feed):
+            return self._overrides.check(feed)
+        arrays = self._feeds.arrays(feed)
+        run = self._executor.shortcut(arrays)
+        if self._feeds.are_plain:
+            self._latest = ([(name, a.dtype, a.shape) for name, a in zip(self._feeds.names, arrays)], run)
+        return run, arrays
 
     def _positions(self, names: Sequence[str]) -> list[int]:
         try:
@@ -111,6 +107,9 @@ class InferenceSession:
 
     def get_inputs(self) -> list[NodeArg]:
         return copy.deepcopy(self._feeds.arguments)
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return copy.deepcopy(self._overrides.arguments)
 
     def get_outputs(self) -> list[NodeArg]:
         return copy.deepcopy(self._outputs)

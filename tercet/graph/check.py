@@ -1,32 +1,19 @@
 """Checks nodes against their ONNX schemas, and gives every value a type and, where possible, a rank."""
 
 import contextlib
+import re
 from collections.abc import Sequence
+from typing import Any
 
 import onnx
 import onnx_ir as ir
 
-from tercet.errors import ModelError, UnsupportedError
-from tercet.graph.nodes import inputs_of, label_of, printable, schema_of
-from tercet.ops import refusal_of
+from tercet.errors import ModelError
+from tercet.graph.nodes import inputs_of, label_of, own_inputs, printable, schema_of
+from tercet.graph.types import type_from_proto, type_name, type_to_proto
 
 # Shape inference reads small constants, such as a Reshape's target.
 _MAX_INFERENCE_CONSTANT = 64
-_MAX_LISTED = 20
-
-
-def check_supported(graph: ir.Graph) -> None:
-    """One error that lists every operator without a definition."""
-    refused: dict[str, list[ir.Node]] = {}
-    for node in graph:
-        if reason := refusal_of(node):
-            refused.setdefault(reason, []).append(node)
-    lines = [
-        f"  {printable(reason)}: {label_of(nodes[0])}" + (f" and {len(nodes) - 1} more" if nodes[1:] else "")
-        for reason, nodes in refused.items()
-    ]
-    if lines:
-        raise UnsupportedError("\n".join(["the model has unsupported operators:", *lines]))
 
 
 def check_node(node: ir.Node) -> None:
@@ -42,11 +29,11 @@ def _formal(parameters: Sequence, position: int) -> onnx.defs.OpSchema.FormalPar
 
 
 def _arity_fault(node: ir.Node, schema: onnx.defs.OpSchema) -> str | None:
-    if not schema.min_input <= len(node.inputs) <= schema.max_input:
-        return f"the operator cannot take {len(node.inputs)} inputs"
+    if not schema.min_input <= len(own_inputs(node)) <= schema.max_input:
+        return f"the operator cannot take {len(own_inputs(node))} inputs"
     if not schema.min_output <= len(node.outputs) <= schema.max_output:
         return f"the operator cannot have {len(node.outputs)} outputs"
-    for position, value in enumerate(node.inputs):
+    for position, value in enumerate(own_inputs(node)):
         formal = _formal(schema.inputs, position)
         if value is None and formal.option != onnx.defs.OpSchema.FormalParameterOption.Optional:
             return f"input {formal.name} is missing"
@@ -64,18 +51,18 @@ def _attribute_fault(node: ir.Node, schema: onnx.defs.OpSchema) -> str | None:
     return f"attribute {missing[0]} is missing" if missing else None
 
 
-def type_name(value: ir.Value) -> str:
-    """The type as ONNX schemas and ONNX Runtime write it."""
-    return f"tensor({value.dtype.name.lower()})" if value.dtype is not None else "unknown"
+def _allows(formal: onnx.defs.OpSchema.FormalParameter, given: str) -> bool:
+    # Schemas write a map's values without "tensor".
+    return re.sub(r",tensor\((\w+)\)", r", \1", given) in formal.types
 
 
 def _type_fault(node: ir.Node, schema: onnx.defs.OpSchema) -> str | None:
     chosen: dict[str, str] = {}
-    for position, value in enumerate(node.inputs):
+    for position, value in enumerate(own_inputs(node)):
         if value is None:
             continue
-        formal, given = _formal(schema.inputs, position), type_name(value)
-        if given not in formal.types:
+        formal, given = _formal(schema.inputs, position), type_name(value.type)
+        if not _allows(formal, given):
             return f"input {formal.name} cannot be {given} at opset {node.version}"
         if formal.is_homogeneous and chosen.setdefault(formal.type_str, given) != given:
             return f"input {formal.name} is {given}, and must be {chosen[formal.type_str]} like the others"
@@ -99,18 +86,35 @@ def infer_outputs(node: ir.Node) -> None:
     assert schema is not None
     for position, value in enumerate(node.outputs):
         proto = inferred.get(f"output{position}", onnx.TypeProto())
-        value.type = ir.serde.deserialize_type_proto_for_type(proto)
-        value.shape = ir.serde.deserialize_type_proto_for_shape(proto)
-        if value.type is None or value.dtype == ir.DataType.UNDEFINED:
+        value.type = type_from_proto(proto) or _declared_type(node, schema, position)
+        value.shape = (
+            ir.serde.deserialize_type_proto_for_shape(proto) if proto.HasField("tensor_type") else None
+        )
+        if value.type is None:
             raise ModelError(f"{label_of(node)}: the type of output {position} cannot be worked out")
-        if type_name(value) not in _formal(schema.outputs, position).types:
+        if not _allows(_formal(schema.outputs, position), type_name(value.type)):
             raise ModelError(
-                f"{label_of(node)}: an output cannot be {type_name(value)} at opset {node.version}"
+                f"{label_of(node)}: an output cannot be {type_name(value.type)} at opset {node.version}"
             )
+
+
+def _declared_type(node: ir.Node, schema: onnx.defs.OpSchema, output: int) -> Any:
+    """For a schema that infers nothing: the type that an input gives its variable, or else the first allowed."""
+    formal = _formal(schema.outputs, output)
+    for position, value in enumerate(node.inputs):
+        if value is not None and _formal(schema.inputs, position).type_str == formal.type_str:
+            return value.type
+    listed = [c.allowed_type_strs for c in schema.type_constraints if c.type_param_str == formal.type_str]
+    match = re.fullmatch(r"tensor\((\w+)\)", listed[0][0] if listed else formal.type_str)
+    return ir.TensorType(ir.DataType[match[1].upper()]) if match else None
 
 
 def _infer(node: ir.Node, with_shapes: bool) -> dict[str, onnx.TypeProto]:
     names = {value: f"input{position}" for position, value in enumerate(inputs_of(node))}
+    schema = schema_of(node)
+    assert schema is not None
+    if not schema.has_type_and_shape_inference_function:
+        return {}
     proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain)
     proto.input.extend("" if value is None else names[value] for value in node.inputs)
     proto.output.extend(f"output{position}" for position in range(len(node.outputs)))
@@ -119,13 +123,13 @@ def _infer(node: ir.Node, with_shapes: bool) -> dict[str, onnx.TypeProto]:
     )
     types, data = {}, {}
     for value, name in names.items():
-        types[name] = ir.serde.serialize_value(value).type
-        if not with_shapes:
-            types[name].tensor_type.ClearField("shape")
-        elif value.const_value is not None and value.const_value.size <= _MAX_INFERENCE_CONSTANT:
+        types[name] = type_to_proto(value.type, value.shape if with_shapes else None)
+        if (
+            with_shapes
+            and value.const_value is not None
+            and value.const_value.size <= _MAX_INFERENCE_CONSTANT
+        ):
             with contextlib.suppress(TypeError):
                 data[name] = onnx.numpy_helper.from_array(value.const_value.numpy())
-    schema = schema_of(node)
-    assert schema is not None
     opsets = [onnx.helper.make_opsetid(node.domain, node.version or 0)]
     return onnx.shape_inference.infer_node_outputs(schema, proto, types, data, opset_imports=opsets)

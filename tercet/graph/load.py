@@ -1,6 +1,7 @@
 """Reads a model from a path, bytes or a ModelProto into the IR."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 import onnx
@@ -8,8 +9,9 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from tercet.errors import ModelError, UnsupportedError
+from tercet.graph.adapt import adapted
 from tercet.graph.external_data import ExternalFiles
-from tercet.graph.nodes import array_of, label_of, mark_origin, set_constant
+from tercet.graph.nodes import array_of, label_of, set_constant
 
 ModelSource = str | os.PathLike | bytes | bytearray | memoryview | onnx.ModelProto
 
@@ -24,9 +26,12 @@ def load(source: ModelSource) -> ir.Model:
     subject = f"model {str(path)!r}" if path else "the model"
     try:
         model = _deserialize(_parse(path or source))
-        _check_opsets(model)
-        _check_structure(model.graph)
-        _read_tensors(model, ExternalFiles(path.parent if path else None))
+        opsets, files = _set_versions(model.graph, {}), ExternalFiles(path.parent if path else None)
+        for function in model.functions.values():
+            _set_versions(function, opsets)
+        for graph in (model.graph, *(function.graph for function in model.functions.values())):
+            _check_structure(graph)
+            _read_tensors(graph, files)
     except (ModelError, UnsupportedError) as error:
         raise type(error)(f"cannot load {subject}: {error}") from None
     return model
@@ -68,40 +73,40 @@ def _what_it_is(start: bytes) -> str:
 def _deserialize(proto: onnx.ModelProto) -> ir.Model:
     if not proto.HasField("graph"):
         raise ModelError("it has no graph")
-    if proto.graph.sparse_initializer:
-        raise UnsupportedError("sparse initializers are not supported")
+    proto, map_types = adapted(proto)
     try:
-        return ir.serde.deserialize_model(proto)
+        model = ir.serde.deserialize_model(proto)
     except Exception as error:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
         raise ModelError(f"it is not valid ONNX: {str(cause)[:300]!r}") from None
+    for value in model.graph.inputs:
+        value.type = map_types.get(value.name, value.type)
+    return model
 
 
-def _check_opsets(model: ir.Model) -> None:
-    opsets = model.opset_imports
-    if "ai.onnx" in opsets:
-        opsets.setdefault("", opsets.pop("ai.onnx"))
+def _set_versions(graph: ir.Graph | ir.Function, inherited: Mapping[str, int]) -> dict[str, int]:
+    opsets = {**inherited, **{"" if d == "ai.onnx" else d: v for d, v in graph.opset_imports.items()}}
     if opsets.get("", 0) > NEWEST_OPSET:
         raise UnsupportedError(f"it uses opset {opsets['']}, and the newest supported is {NEWEST_OPSET}")
-    for position, node in enumerate(model.graph):
-        mark_origin(node, position)
-    for node in model.graph.all_nodes():
-        if not 0 < opsets.get(node.domain, 0) < 2**31:
+    for node in graph.all_nodes():
+        # As in ONNX Runtime, another domain need not be imported.
+        node.version = opsets.get(node.domain, 1 if node.domain else 0)
+        if not 0 < node.version < 2**31:
             raise ModelError(f"{label_of(node)} is in domain {node.domain!r}, for which there is no opset")
-        node.version = opsets[node.domain]
+    return opsets
 
 
 def _check_structure(graph: ir.Graph) -> None:
     def is_undefined(value: ir.Value) -> bool:
         return value.producer() is None and not value.is_graph_input() and not value.is_initializer()
 
-    for node in graph:
+    for node in graph.all_nodes():
         for value in node.inputs:
             if value is not None and is_undefined(value):
                 raise ModelError(f"{label_of(node)} reads {value.name!r}, which nothing defines")
-    for value in graph.outputs:
+    for value in (value for each in (graph, *graph.subgraphs()) for value in each.outputs):
         if is_undefined(value):
             raise ModelError(f"nothing defines the output {value.name!r}")
     try:
@@ -110,7 +115,7 @@ def _check_structure(graph: ir.Graph) -> None:
         raise ModelError("its graph has a cycle") from None
 
 
-def _read_tensors(model: ir.Model, files: ExternalFiles) -> None:
+def _read_tensors(graph: ir.Graph, files: ExternalFiles) -> None:
     def read(tensor: ir.TensorProtocol, owner: str) -> ir.Value:
         holder = ir.Value(name=tensor.name)
         try:
@@ -121,12 +126,14 @@ def _read_tensors(model: ir.Model, files: ExternalFiles) -> None:
             raise ModelError(f"the data of {owner} does not match its type and shape ({error})") from None
         return holder
 
-    for graph in model.graphs():
-        for value in graph.initializers.values():
+    for each in (graph, *graph.subgraphs()):
+        for value in each.initializers.values():
             assert value.const_value is not None
             holder = read(value.const_value, f"initializer {value.name!r}")
-            value.const_value, value.type, value.shape = holder.const_value, holder.type, holder.shape
-    for node in model.graph.all_nodes():
+            value.const_value, value.type = holder.const_value, holder.type
+            # An input that overrides it may have any shape that was declared.
+            value.shape = value.shape if value.is_graph_input() else holder.shape
+    for node in graph.all_nodes():
         for name, attribute in list(node.attributes.items()):
             if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
                 tensor = read(attribute.value, label_of(node)).const_value

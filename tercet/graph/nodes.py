@@ -1,6 +1,7 @@
 """Facts about the nodes and values of a loaded graph."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,8 @@ import onnx_ir as ir
 
 from tercet.dtypes import STRING
 
-_ORIGIN = "tercet.origin"
+# Filled by `tercet.ops.schemas.declare`, by domain and operator.
+EXTRA_SCHEMAS: dict[tuple[str, str], onnx.defs.OpSchema] = {}
 
 
 def printable(text: str) -> str:
@@ -17,20 +19,44 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def mark_origin(node: ir.Node, position: int) -> None:
-    node.meta[_ORIGIN] = position
+def source_of(node: ir.Node) -> ir.Node:
+    """The node of the user's model that this one is, or was expanded from."""
+    return node.meta.get("source", node)
 
 
-def origin_of(node: ir.Node) -> int:
-    """The position, in the user's model, of the node that this one is or came from."""
-    return node.meta[_ORIGIN]
+def set_source(node: ir.Node, source: ir.Node, is_plumbing: bool = False) -> None:
+    node.meta["source"], node.meta["is_plumbing"] = source, is_plumbing
+
+
+def is_plumbing(node: ir.Node) -> bool:
+    """An Identity that only joins things up, and that `explain` leaves out."""
+    return node.meta.get("is_plumbing", False)
 
 
 def label_of(node: ir.Node) -> str:
+    if (source := source_of(node)) is not node:
+        return f"{label_of(source)}, in a {printable(node.op_type)} of its expansion"
     if node.name:
         return f"{printable(node.op_type)} node {node.name!r}"
     output = next((value.name for value in node.outputs if value.name), "")
     return f"{printable(node.op_type)} node with output {output!r}"
+
+
+def bodies_of(node: ir.Node) -> list[ir.Graph]:
+    return [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH and not a.is_ref()]
+
+
+def capture_count(node: ir.Node) -> int:
+    """How many of the node's last inputs are values that its bodies read from outside."""
+    return node.meta.get("captures", 0)
+
+
+def set_capture_count(node: ir.Node, count: int) -> None:
+    node.meta["captures"] = count
+
+
+def own_inputs(node: ir.Node) -> Sequence[ir.Value | None]:
+    return node.inputs[: len(node.inputs) - capture_count(node)]
 
 
 def array_of(tensor: ir.TensorProtocol) -> np.ndarray:
@@ -76,7 +102,8 @@ def _schema(op_type: str, opset: int, domain: str) -> onnx.defs.OpSchema | None:
 
 def schema_of(node: ir.Node) -> onnx.defs.OpSchema | None:
     """The operator's definition at the model's opset, which loading stores as `node.version`."""
-    return _schema(node.op_type, node.version or 0, node.domain)
+    known = _schema(node.op_type, node.version or 0, node.domain)
+    return known or EXTRA_SCHEMAS.get((node.domain, node.op_type))
 
 
 def attributes_of(node: ir.Node) -> dict[str, Any]:

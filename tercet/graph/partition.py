@@ -23,10 +23,12 @@ class Partition:
     refusals: dict[ir.Node, list[str]]
 
 
-def partition(graph: ir.Graph, providers: Sequence[Provider]) -> Partition:
+def partition(graph: ir.Graph, providers: Sequence[Provider], host: Provider) -> Partition:
     shape_nodes = _shape_nodes(graph)
     refusals: dict[ir.Node, list[str]] = {node: [] for node in graph}
-    chosen = {node: _choose(node, providers, refusals[node]) for node in graph if node not in shape_nodes}
+    chosen = {
+        node: _choose(node, providers, host, refusals[node]) for node in graph if node not in shape_nodes
+    }
     if stranded := [node for node, provider in chosen.items() if provider is None]:
         lines = [f"  {label_of(node)}: {'; '.join(refusals[node])}" for node in stranded]
         raise UnsupportedError("\n".join(["strict is set, and no listed provider can run:", *lines]))
@@ -35,9 +37,17 @@ def partition(graph: ir.Graph, providers: Sequence[Provider]) -> Partition:
     return Partition(regions, refusals)
 
 
-def _choose(node: ir.Node, providers: Sequence[Provider], refusals: list[str]) -> Provider | None:
+def _choose(
+    node: ir.Node, providers: Sequence[Provider], host: Provider, refusals: list[str]
+) -> Provider | None:
+    definition = definition_of(node)
+    if definition.run and not definition.is_cold:
+        # Steering and containers compute nothing, so they are no fallback.
+        return host
     for provider in providers:
-        reason = provider.supports(node)
+        if definition.run and provider.name == host.name:
+            return host
+        reason = "only the CPU has it" if definition.run else provider.supports(node)
         if reason is None:
             return provider
         refusals.append(f"{provider.name}: {reason}")
@@ -57,7 +67,7 @@ def _shape_nodes(graph: ir.Graph) -> set[ir.Node]:
     known: set[ir.Node] = set()
     for node in graph:
         from_known = all(v.const_value is not None or v.producer() in known for v in inputs_of(node))
-        if definition_of(node).reads_only_shape or from_known:
+        if definition_of(node).reads_only_shape or (from_known and definition_of(node).lower):
             known.add(node)
     needed = {node for node in known if definition_of(node).reads_only_shape}
     for node in reversed(graph):

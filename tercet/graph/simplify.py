@@ -1,4 +1,4 @@
-"""Drops unused nodes, checks the rest, and folds those that depend on constants alone."""
+"""Drops unused nodes, expands functions, checks every node, and folds those that depend on constants alone."""
 
 import math
 
@@ -7,52 +7,99 @@ import onnx_ir as ir
 
 from tercet import registry
 from tercet.errors import InputError, ModelError, UnsupportedError
-from tercet.graph.check import check_node, check_supported, infer_outputs
+from tercet.graph.check import check_node, infer_outputs
+from tercet.graph.functions import Functions, has_body
 from tercet.graph.nodes import (
     attributes_of,
+    bodies_of,
     constant_of,
     dtype_of,
     inputs_of,
     is_used,
     label_of,
-    origin_of,
+    printable,
     set_constant,
+    source_of,
 )
-from tercet.ops import definition_of
+from tercet.graph.scopes import close_bodies, pass_captures
+from tercet.ops import choose_definition, definition_of, refusal_of
 from tercet.provider import Region
 
 # A node whose result is larger than both this and its inputs runs with the model instead.
 MAX_FOLDED_BYTES = 64 << 20
 
 
-def simplify(graph: ir.Graph) -> dict[int, str]:
-    """Returns why each node was removed, by its position in the user's model."""
-    removed = _remove_unused(graph)
-    check_supported(graph)
-    for node in list(graph):
+def simplify(model: ir.Model) -> dict[ir.Node, str]:
+    """Returns why each node of the user's model that no longer runs was removed."""
+    simplifier = _Simplifier(Functions(model))
+    close_bodies(model.graph)
+    simplifier.remove_unused(model.graph)
+    simplifier.check_supported(model.graph)
+    simplifier.simplify(model.graph)
+    return simplifier.removed
+
+
+class _Simplifier:
+    def __init__(self, functions: Functions) -> None:
+        self._functions = functions
+        self.removed: dict[ir.Node, str] = {}
+
+    def remove_unused(self, graph: ir.Graph) -> None:
+        for node in reversed(graph):
+            if any(map(is_used, node.outputs)):
+                for body in bodies_of(node):
+                    self.remove_unused(body)
+            else:
+                self.removed.setdefault(source_of(node), "no output depends on it")
+                graph.remove(node, safe=True)
+
+    def check_supported(self, graph: ir.Graph) -> None:
+        """One error that lists every operator without a definition, in bodies and functions too."""
+        refused: dict[str, list[ir.Node]] = {}
+        graphs: list[ir.Graph | ir.Function] = [graph]
+        for each in graphs:
+            for node in each.all_nodes():
+                if (function := self._functions.own(node)) is not None:
+                    graphs += [] if any(function is seen for seen in graphs) else [function]
+                elif not has_body(node) and (reason := refusal_of(node)):
+                    refused.setdefault(reason, []).append(node)
+        lines = [
+            f"  {printable(reason)}: {label_of(first)}" + (f" and {len(rest)} more" if rest else "")
+            for reason, (first, *rest) in refused.items()
+        ]
+        if lines:
+            raise UnsupportedError("\n".join(["the model has unsupported operators:", *lines]))
+
+    def simplify(self, graph: ir.Graph) -> None:
+        pending = list(reversed(graph))
+        while pending:
+            node = pending.pop()
+            if self._functions.own(node) is not None or not self._resolve(node):
+                pending += reversed(self._functions.expand(node))
+            elif results := [_constant_value(node)] if node.op_type == "Constant" else _fold(node):
+                self.removed[source_of(node)] = "folded into a constant"
+                _replace_with_constants(graph, node, results)
+        self.remove_unused(graph)
+
+    def _resolve(self, node: ir.Node) -> bool:
+        """Check the node, type its outputs and choose its definition. False if it has only a function body."""
+        reason = refusal_of(node)
+        if reason and not has_body(node):
+            raise UnsupportedError(f"{label_of(node)}: {printable(reason)}")
         check_node(node)
-        if node.op_type == "Constant":
-            results = [_constant_value(node)]
+        if reason or node.op_type == "Constant":
+            return not reason
+        if bodies_of(node):
+            pass_captures(node)
         else:
             infer_outputs(node)
-            if reason := definition_of(node).refuses(node):
-                raise UnsupportedError(f"{label_of(node)}: {reason}")
-            results = _fold(node)
-        if results:
-            removed[origin_of(node)] = "folded into a constant"
-            for value, array in zip(node.outputs, results):
-                set_constant(value, array)
-            _replace_with_constants(graph, node)
-    return removed
-
-
-def _remove_unused(graph: ir.Graph) -> dict[int, str]:
-    removed = {}
-    for node in reversed(graph):
-        if not any(map(is_used, node.outputs)):
-            removed[origin_of(node)] = "no output depends on it"
-            graph.remove(node, safe=True)
-    return removed
+        if reason := choose_definition(node):
+            if has_body(node):
+                return False
+            raise UnsupportedError(f"{label_of(node)}: {reason}")
+        if type_bodies := definition_of(node).type_bodies:
+            type_bodies(node, self.simplify)
+        return True
 
 
 def _constant_value(node: ir.Node) -> np.ndarray:
@@ -61,29 +108,32 @@ def _constant_value(node: ir.Node) -> np.ndarray:
         raise ModelError(f"{label_of(node)}: it needs exactly one attribute")
     ((name, value),) = attributes.items()
     types = {"value_float": np.float32, "value_int": np.int64, "value_string": object}
-    return value if name == "value" else np.array(value, types[name.removesuffix("s")])
+    return value if name in ("value", "sparse_value") else np.array(value, types[name.removesuffix("s")])
 
 
 def _fold(node: ir.Node) -> list[np.ndarray]:
-    constants = [constant_of(value) for value in inputs_of(node)]
-    if any(constant is None for constant in constants):
+    if definition_of(node).lower is None or any(value.const_value is None for value in inputs_of(node)):
         return []
-    limit = max(MAX_FOLDED_BYTES, 4 * sum(c.nbytes for c in constants if c is not None))
-    for value in node.outputs:
+    limit = max(MAX_FOLDED_BYTES, 4 * sum(np.asarray(constant_of(value)).nbytes for value in inputs_of(node)))
+    used = [value for value in node.outputs if is_used(value)]
+    for value in used:
         if value.shape is None or not value.shape.is_static():
             return []
         if math.prod(value.shape.numpy()) * dtype_of(value).itemsize > limit:
             return []
     provider = registry.host_provider()
     try:
-        return provider.compile(Region(provider, [node], outputs=list(node.outputs)))([])
-    except InputError as error:
-        raise ModelError(str(error)) from None
+        return provider.compile(Region(provider, [node], outputs=used))([])
+    except InputError:
+        # The node may be in a branch that is never taken. If it does run, it fails then.
+        return []
 
 
-def _replace_with_constants(graph: ir.Graph, node: ir.Node) -> None:
+def _replace_with_constants(graph: ir.Graph, node: ir.Node, results: list[np.ndarray]) -> None:
     """Unlink the node, and let go of the constants that only it read."""
-    sources = inputs_of(node)
+    sources, used = inputs_of(node), [value for value in node.outputs if is_used(value)]
+    for value, array in zip(used, results):
+        set_constant(value, array)
     for position in range(len(node.inputs)):
         node.replace_input_with(position, None)
     graph.remove(node)

@@ -11,12 +11,16 @@ import numpy as np
 import onnx_ir as ir
 
 from tercet.errors import require
-from tercet.graph.nodes import attributes_of, dtype_of, is_used, label_of, schema_of
+from tercet.graph.nodes import attributes_of, capture_count, dtype_of, inputs_of, is_used, label_of, schema_of
+from tercet.graph.types import is_tensor
+from tercet.primitives import Primitive
 from tercet.tensor import Layout, Tensor
 
 # Called with a Trace, a Call and one Tensor for each input; None stands for one that is left out.
 Lowering = Callable[..., Tensor | Sequence[Tensor]]
-L = TypeVar("L", bound=Lowering)
+# Called with a Call and one value for each input, which it must not change. A tuple is several outputs.
+HostFunction = Callable[..., Any]
+F = TypeVar("F", bound=Callable)
 
 
 class LayoutRole(enum.Enum):
@@ -29,45 +33,98 @@ class LayoutRole(enum.Enum):
 
 @dataclass(frozen=True)
 class Definition:
-    lower: Lowering
-    # The oldest version of the operator that the lowering covers.
+    """One way to run an operator: lowered to primitives by `lower`, or on the host by `run`."""
+
+    lower: Lowering | None = None
+    run: HostFunction | None = None
+    # The oldest version of the operator that it covers.
     since: int = 1
+    # Why it cannot take a valid node, if that is so. The operator's next definition is then asked.
+    refuses: Callable[[ir.Node], str | None] = lambda node: None
+
     layout_role: LayoutRole = LayoutRole.NONE
     # Positions of the inputs whose values the lowering reads, with `Tensor.array`.
     deciding_inputs: tuple[int, ...] = ()
     reads_only_shape: bool = False
-    # Why a valid node cannot be run, if that is so.
-    refuses: Callable[[ir.Node], str | None] = lambda node: None
+    # The primitives other than Map that the lowering may emit, so that a provider can say no ahead of time.
+    needs: tuple[type[Primitive], ...] = ()
+
+    # `run` leaves the arithmetic to NumPy or onnx.reference.
+    is_cold: bool = False
+    # For control flow: types the bodies' inputs, simplifies them with the function given, and types the outputs.
+    type_bodies: Callable[[ir.Node, Callable[[ir.Graph], None]], None] | None = None
 
 
-DEFINITIONS: dict[str, Definition] = {}
+# By "Name", or by "domain.Name" outside ONNX's own domain. Lowerings come first.
+DEFINITIONS: dict[str, list[Definition]] = {}
+EXPANSIONS: dict[str, Callable[[ir.Node], str]] = {}
 
 
-def operator(*op_types: str, **traits: Any) -> Callable[[L], L]:
-    def register(lower: L) -> L:
-        DEFINITIONS.update(dict.fromkeys(op_types, Definition(lower, **traits)))
-        return lower
+def _registrar(names: Sequence[str], role: str, traits: dict[str, Any]) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        for name in names:
+            DEFINITIONS.setdefault(name, []).append(Definition(**{role: function}, **traits))  # type: ignore[arg-type]
+            DEFINITIONS[name].sort(key=lambda definition: (definition.lower is None, definition.is_cold))
+        return function
 
     return register
 
 
-def definition_of(node: ir.Node) -> Definition:
-    return DEFINITIONS[node.op_type]
+def operator(*names: str, **traits: Any) -> Callable[[F], F]:
+    return _registrar(names, "lower", traits)
+
+
+def host_operator(*names: str, **traits: Any) -> Callable[[F], F]:
+    return _registrar(names, "run", traits)
+
+
+def expansion(*names: str) -> Callable[[F], F]:
+    """Defines operators by a function in ONNX text, made for each node. It is tried after any definitions.
+
+    This is how one operator spans two plans, as it must when its output's shape depends on its data.
+    """
+
+    def register(function: F) -> F:
+        EXPANSIONS.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def name_of(node: ir.Node) -> str:
+    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
 
 
 def refusal_of(node: ir.Node) -> str | None:
-    """Why there is no definition for this node, if there is none."""
-    if node.domain:
-        return f"{node.domain}.{node.op_type} is not supported"
-    schema = schema_of(node)
-    if schema is None:
-        return f"{node.op_type} is not an ONNX operator at opset {node.version}"
-    if node.op_type == "Constant":
-        return "sparse constants are not supported" if "sparse_value" in node.attributes else None
-    if node.op_type not in DEFINITIONS:
-        return f"{node.op_type} is not supported"
-    since = DEFINITIONS[node.op_type].since
-    return f"{node.op_type} is supported from opset {since}" if schema.since_version < since else None
+    """Why there is no definition for this operator at this version, if there is none."""
+    schema, name = schema_of(node), name_of(node)
+    if schema is None and not node.domain:
+        return f"{name} is not an ONNX operator at opset {node.version}"
+    if name == "Constant":
+        return None
+    if schema is None or name not in DEFINITIONS:
+        return f"{name} is not supported"
+    since = min(definition.since for definition in DEFINITIONS[name])
+    return f"{name} is supported from opset {since}" if schema.since_version < since else None
+
+
+def choose_definition(node: ir.Node) -> str | None:
+    """Picks the first definition that takes the node, whose values are typed by now. Else says why none does."""
+    schema, reasons = schema_of(node), []
+    assert schema is not None
+    for definition in DEFINITIONS[name_of(node)]:
+        if definition.since > schema.since_version:
+            continue
+        is_misfit = definition.lower and not all(map(is_tensor, (*inputs_of(node), *node.outputs)))
+        reasons.append("it takes only tensors" if is_misfit else definition.refuses(node))
+        if reasons[-1] is None:
+            node.meta["definition"] = definition
+            return None
+    return reasons[-1]
+
+
+def definition_of(node: ir.Node) -> Definition:
+    return node.meta["definition"]
 
 
 @dataclass(frozen=True)
@@ -81,14 +138,26 @@ class Call:
     layout: Layout | None
     output_types: tuple[np.dtype, ...]
     outputs_used: tuple[bool, ...]
+    # Strings reach a lowering as int64 tensors, and this tells them apart. None for an input that is left out.
+    input_types: tuple[np.dtype | None, ...]
+    captures: int
 
     @staticmethod
     def of(node: ir.Node, layout: Layout | None = None) -> Call:
         schema = schema_of(node)
         assert schema is not None
+        given = tuple(None if value is None else dtype_of(value) for value in node.inputs)
         types, used = tuple(map(dtype_of, node.outputs)), tuple(map(is_used, node.outputs))
         return Call(
-            node.op_type, label_of(node), schema.since_version, attributes_of(node), layout, types, used
+            node.op_type,
+            label_of(node),
+            schema.since_version,
+            attributes_of(node),
+            layout,
+            types,
+            used,
+            given,
+            capture_count(node),
         )
 
     def __getitem__(self, name: str) -> Any:
@@ -102,6 +171,10 @@ class Call:
         value = self.get(name, choices[0])
         require(value in choices, f"{name} is {value!r}; it can be {', '.join(map(str, choices))}")
         return value
+
+    def split_captures(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+        own = len(inputs) - self.captures
+        return inputs[:own], inputs[own:]
 
     def wants(self, output: int) -> bool:
         return output < len(self.outputs_used) and self.outputs_used[output]

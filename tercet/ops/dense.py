@@ -9,7 +9,7 @@ from tercet.ops.window import sliding_window
 from tercet.tensor import Tensor, order_of
 
 
-@operator("Conv", layout_role=LayoutRole.SENSITIVE)
+@operator("Conv", needs=(primitives.Conv,), layout_role=LayoutRole.SENSITIVE)
 def conv(trace: Trace, call: Call, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
     groups, layout, kernel = call["group"], call.layout or "NCHW", w.shape[2:]
     require(x.rank == w.rank >= 3, "the input and the weights must have the same rank, at least 3")
@@ -32,7 +32,7 @@ def conv(trace: Trace, call: Call, x: Tensor, w: Tensor, bias: Tensor | None = N
     return trace.map_into(Tensor.empty(y.shape, y.dtype, order), lambda a, b: a + b, y, per_channel)
 
 
-def _multiply(trace: Trace, a: Tensor, b: Tensor) -> Tensor:
+def multiply(trace: Trace, a: Tensor, b: Tensor) -> Tensor:
     require(a.shape[-1] == b.shape[-2], f"the inner dimensions {a.shape[-1]} and {b.shape[-2]} differ")
     batch = broadcast_shape(a.shape[:-2], b.shape[:-2])
     y = Tensor.empty((*batch, a.shape[-2], b.shape[-1]), a.dtype)
@@ -43,18 +43,18 @@ def _multiply(trace: Trace, a: Tensor, b: Tensor) -> Tensor:
     return y
 
 
-@operator("MatMul")
+@operator("MatMul", needs=(primitives.MatMul,))
 def matmul(trace: Trace, call: Call, a: Tensor, b: Tensor) -> Tensor:
     require(a.rank and b.rank, "the inputs cannot be scalars")
-    y = _multiply(trace, a.unsqueeze(0) if a.rank == 1 else a, b.unsqueeze(1) if b.rank == 1 else b)
+    y = multiply(trace, a.unsqueeze(0) if a.rank == 1 else a, b.unsqueeze(1) if b.rank == 1 else b)
     y = y.select(y.rank - 2, 0) if a.rank == 1 else y
     return y.select(y.rank - 1, 0) if b.rank == 1 else y
 
 
-@operator("Gemm", since=7)
+@operator("Gemm", needs=(primitives.MatMul,), since=7)
 def gemm(trace: Trace, call: Call, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
     require(a.rank == b.rank == 2, "A and B must be matrices")
-    y = _multiply(
+    y = multiply(
         trace, a.permute((1, 0)) if call["transA"] else a, b.permute((1, 0)) if call["transB"] else b
     )
     alpha, beta = call["alpha"], call["beta"]

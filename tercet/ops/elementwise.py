@@ -11,17 +11,17 @@ from tercet import dtypes
 from tercet.errors import require
 from tercet.formula import Term, apply, maximum, minimum, where
 from tercet.graph.nodes import attributes_of, constant_of, dtype_of, is_used
-from tercet.ops.definition import Call, LayoutRole, definition_of, operator
+from tercet.ops.definition import Call, LayoutRole, operator
 from tercet.ops.trace import Trace
 from tercet.tensor import Tensor
 
 
-def only_types(allowed: tuple[np.dtype, ...]) -> Callable[[ir.Node], str | None]:
+def only_types(allowed: tuple[np.dtype, ...], operands: int | None = None) -> Callable[[ir.Node], str | None]:
+    """Refuses a node unless its first output and its first `operands` inputs (or all) have these types."""
+
     def refuses(node: ir.Node) -> str | None:
-        operands = [
-            v for i, v in enumerate(node.inputs) if v and i not in definition_of(node).deciding_inputs
-        ]
-        other = [t for t in map(dtype_of, (*operands, node.outputs[0])) if t not in allowed]
+        inputs = [v for v in node.inputs[:operands] if v]
+        other = [t for t in map(dtype_of, (*inputs, node.outputs[0])) if t not in allowed]
         return f"{node.op_type} on {dtypes.name_of(other[0])} is not supported" if other else None
 
     return refuses

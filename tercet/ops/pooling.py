@@ -68,7 +68,7 @@ def global_pool(trace: Trace, call: Call, x: Tensor) -> Tensor:
     return _pool_planes(trace, call, _KINDS[call.op_type.removeprefix("Global")], call.layout or "NCHW", x)
 
 
-@operator("ReduceMean", "ReduceMax", deciding_inputs=(1,), refuses=only_types(dtypes.FLOATS))
+@operator("ReduceMean", "ReduceMax", deciding_inputs=(1,), refuses=only_types(dtypes.FLOATS, 1))
 def reduce(trace: Trace, call: Call, x: Tensor, axes: Tensor | None = None) -> Tensor:
     """Exporters write global pooling this way. The pool's layout is whichever needs no copy."""
     given = integers(axes) if axes else call.get("axes")

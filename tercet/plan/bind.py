@@ -64,12 +64,13 @@ class Binder:
         return Program(trace.primitives, inputs, outputs)
 
     def _lower(self, trace: Trace, node: ir.Node, tensors: dict[ir.Value, Tensor]) -> None:
-        call = self._calls[node]
+        call, lower = self._calls[node], definition_of(node).lower
+        assert lower is not None
         operands = [None if value is None else tensors[value] for value in node.inputs]
         trace.node = call.label
         try:
             with trace.on_host(node in self._region.shape_nodes):
-                results = definition_of(node).lower(trace, call, *operands)
+                results = lower(trace, call, *operands)
         except NodeError as error:
             shapes = ", ".join(str(list(operand.shape)) for operand in operands if operand)
             raise InputError(f"{call.label}: {error} (its inputs have shapes {shapes})") from None

@@ -40,8 +40,7 @@ def ints(name, *values):
         + "y = Slice(x, s, e, a, t)",
         "a, b = Split<axis=1, num_outputs=2>(x) y = Concat<axis=-3>(b, x, a)",
         ints("s", 0, -1, 4) + "t = Transpose(x) y = Reshape(t, s)",
-        ints("a", 0, -1)
-        + "u = Unsqueeze(x, a) s = Squeeze(u) y = Flatten<axis=-1>(s)",
+        ints("a", 0, -1) + "u = Unsqueeze(x, a) s = Squeeze(u) y = Flatten<axis=-1>(s)",
         ints("r", 1, 2, 1, 3) + "y = Tile(x, r)",
         ints("s", 3, 1, 1, 1, 1) + "y = Expand(x, s)",
         "s = Shape<start=2>(x) c = ConstantOfShape<value = float[1] {2}>(s) y = Div(x, c)",

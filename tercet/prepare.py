@@ -1,0 +1,34 @@
+"""Takes a loaded model along its path: simplify, partition, assign layouts, compile."""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from tercet.execute import Executor
+from tercet.explain import Explanation, NodeRecord, explain
+from tercet.graph.layout import assign_layouts
+from tercet.graph.partition import partition
+from tercet.graph.simplify import simplify
+from tercet.host import HostProvider
+from tercet.options import SessionOptions
+from tercet.provider import Provider
+
+
+def prepare(
+    model: ir.Model, providers: Sequence[Provider], options: SessionOptions
+) -> tuple[Executor, Explanation]:
+    """The executor takes the graph's inputs that are not constants."""
+    nodes = list(model.graph.all_nodes())
+    removed = simplify(model)
+    records: list[NodeRecord] = []
+
+    def prepare_graph(graph: ir.Graph, is_body: bool = True) -> Executor:
+        parts = partition(graph, providers, host)
+        for region in parts.regions:
+            layouts = assign_layouts(region) if region.provider.takes_layouts else {}
+            records.extend(NodeRecord(n, region, parts.refusals[n], layouts.get(n)) for n in region.nodes)
+        return Executor(graph, parts.regions, is_body)
+
+    host = HostProvider(options, prepare_graph)
+    executor = prepare_graph(model.graph, is_body=False)
+    return executor, explain(nodes, removed, records)
