@@ -28,7 +28,9 @@ def cases_of(op_type):
 
 
 def schemas_of(op_type):
-    return [s for s in onnx.defs.get_all_schemas_with_history() if (s.domain, s.name) == ("", op_type)]
+    """A deprecated schema marks the opset that removed the operator. ONNX's checker refuses it."""
+    schemas = onnx.defs.get_all_schemas_with_history()
+    return [s for s in schemas if (s.domain, s.name) == ("", op_type) and not s.deprecated]
 
 
 def type_name(dtype):

@@ -16,7 +16,7 @@ MISSING_VERSIONS = {
     ("LpPool", 1),
     ("GlobalLpPool", 1),
     ("GlobalLpPool", 22),
-    ("Scatter", 11),
+    ("RoiAlign", 22),
 }
 
 

@@ -152,7 +152,7 @@ ROWS = [
     # The name that ScatterElements had before opset 11.
     *(scatter(9, dtype, (2, 3, 4, 5), (2, 3, 6, 5), axis=2) for dtype in CLASSIC),
     scatter(10, F32, (4, 3), (2, 3), spread="distinct"),
-    scatter(11, F32, (2, 5, 4), (2, 3, 4), axis=-2, index=I32, unaligned=True),
+    scatter(10, F32, (2, 5, 4), (2, 3, 4), axis=-2, index=I32, unaligned=True),
     scatter(9, F32, (2, 3, 4), (2, 0, 4), axis=1),
     # Moves.
     *(elements(11, dtype, (2, 3, 4, 5), (2, 3, 6, 5), axis=2) for dtype in CLASSIC),
