@@ -1,6 +1,5 @@
 """Runs cells: checks where the node ran, then what it gave."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -59,7 +58,6 @@ def _execute(case: Case, target: _Target, layout: Layout) -> tuple[list[np.ndarr
     return graph.as_channels_first(outputs), session.explain()
 
 
-@functools.lru_cache(maxsize=1)
 def _on_cpu(case: Case) -> list[np.ndarray]:
     try:
         return _execute(case, _Target.of("cpu"), "NCHW")[0]
