@@ -99,6 +99,7 @@ TABLE: tuple[Claim | Need, ...] = (
     Need("Pad", c.constant(2), "it can ignore a fill value given at run time"),
     Need("Pad", c.constant(3), "it needs constant axes"),
     Need("Squeeze Unsqueeze ReduceMean ReduceMax", c.constant(1), "it needs constant axes"),
+    Need("Squeeze", c.names_axes, "without axes it cannot tell the rank of the result"),
     Need("Slice", c.constant(3), "it needs constant axes"),
     Need("Slice", c.constant_within(4, -MAX_EXACT_INTEGER, MAX_EXACT_INTEGER),
          "it needs small constant steps"),
@@ -109,6 +110,7 @@ TABLE: tuple[Claim | Need, ...] = (
 
     # Products
     Need("Conv", c.constant(1, 2), "weights given at run time are not checked"),
+    Need("Gemm", c.either(c.constant(1), c.left_out(2)), "it can fail to add C where B is given at run time"),
     Need("BatchNormalization", c.attribute("spatial", 1), "it has no statistics for each position"),
     Need("BatchNormalization", c.rank(0, 2, 6), "it needs a channel axis"),
 
@@ -129,6 +131,8 @@ TABLE: tuple[Claim | Need, ...] = (
          "with ceil_mode it can keep a window that starts in the padding"),
     Need(POOLS, c.either(_rounds_down, c.kernel_fits),
          "with ceil_mode it refuses a kernel longer than the input"),
+    Need("AveragePool", c.either(_rounds_down, c.attribute("count_include_pad", 0)),
+         "with ceil_mode and count_include_pad it can count taps beyond the padding"),
 
     # Scatter and sampling
     Need(SCATTERS, c.given(1), "computed indices cannot be checked before it writes"),

@@ -99,6 +99,14 @@ def constant(*positions: int) -> Condition:
     return lambda node: all((v := input_at(node, p)) is None or v.const_value is not None for p in positions)
 
 
+def left_out(position: int) -> Condition:
+    return lambda node: input_at(node, position) is None
+
+
+def names_axes(node: ir.Node) -> bool:
+    return input_at(node, 1) is not None or "axes" in node.attributes
+
+
 def computed(position: int) -> Condition:
     return lambda node: not constant(position)(node)
 
@@ -174,7 +182,7 @@ def every_axis(holds: Callable[[int, int, int, int], bool]) -> Condition:
     def condition(node: ir.Node) -> bool:
         attributes, weights = attributes_of(node), input_at(node, 1)
         of_weights = weights.shape.dims[2:] if weights is not None and weights.shape is not None else ()
-        kernel = attributes.get("kernel_shape") or of_weights
+        kernel: Any = attributes.get("kernel_shape") or of_weights
         if not kernel or not all(isinstance(extent, int) for extent in kernel):
             return False
         strides = attributes.get("strides") or [1] * len(kernel)

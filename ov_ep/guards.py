@@ -52,7 +52,7 @@ def _is_read(value: ir.Value, region: Region) -> bool:
 def _fragile_floats(region: Region) -> list[ir.Value]:
     """The places where NaN or infinity can enter, on a path to an operator that mishandles them."""
     exposed: set[ir.Value] = set()
-    sources = []
+    sources: list[ir.Value] = []
     for node in reversed(region.nodes):
         if definition_of(node).reads_only_shape or from_shapes(node):
             continue

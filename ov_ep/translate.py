@@ -42,7 +42,7 @@ def translate(region: Region, shapes: Sequence[PartialShape], outputs: Sequence[
     if (len(parameters), len(model.get_results())) != (len(inputs), len(outputs)):
         raise RuntimeError("its ONNX reader dropped an input or an output")
     for parameter, array in zip(parameters[len(shapes) :], weights.values()):
-        constant = ov.op.Constant(shareable(np.require(array, requirements="CA")), shared_memory=True)
+        constant = ov.op.Constant(shareable(np.require(array, requirements=["C", "A"])), shared_memory=True)
         parameter.output(0).replace(constant.output(0))
         model.remove_parameter(parameter)
     model.validate_nodes_and_infer_types()

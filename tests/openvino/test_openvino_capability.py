@@ -30,10 +30,7 @@ CONSTANTS = {
 CLAIMED = [
     *(f"y = {op}(x)" for op in ("Neg", "Abs", "Exp", "Tanh", "Erf", "Floor", "Ceil", "Round", "Reciprocal")),
     *(f"y = {op}(x)" for op in ("Relu", "LeakyRelu", "Sigmoid", "HardSigmoid", "HardSwish", "Clip")),
-    *(
-        f"y = {op}(x)"
-        for op in ("Identity", "Dropout", "Sum", "Max", "Min", "Flatten", "Transpose", "Squeeze")
-    ),
+    *(f"y = {op}(x)" for op in ("Identity", "Dropout", "Sum", "Max", "Min", "Flatten", "Transpose")),
     *(f"y = {op}(x)" for op in ("GlobalMaxPool", "GlobalAveragePool")),
     *(f"y = {op}(x, half)" for op in ("Add", "Sub", "Mul", "Div", "Max", "Min", "PRelu", "Clip")),
     *(f"y = {op}(x, one)" for op in ("Unsqueeze", "ReduceMean", "ReduceMax", "Expand")),
@@ -41,6 +38,7 @@ CLAIMED = [
     *(f"a = Less(x, half) b = Not(a) y = {op}(a, b)" for op in ("And", "Or", "Xor")),
     "a = Abs(x) b = Sqrt(a) c = Log(b) y = Pow(a, c)",
     "a = Less(x, half) b = Cast<to = 1>(a) y = Where(a, x, b)",
+    "a = Unsqueeze(x, one) y = Squeeze(a, one)",
     "y = Slice(x, one, end, one)",
     "a, y = Split<axis = 1, num_outputs = 2>(x)",
     "y = Concat<axis = 2>(x, x)",
@@ -70,6 +68,7 @@ REFUSED = {
     "p, y = MaxPool<kernel_shape = [2, 2], storage_order = 1>(x)": "its indices",
     "y = MaxPool<kernel_shape = [2, 2], strides = [3, 3], ceil_mode = 1>(x)": "starts in the padding",
     "y = AveragePool<kernel_shape = [6, 6], strides = [2, 2], ceil_mode = 1>(x)": "longer than the input",
+    "y = AveragePool<kernel_shape = [4, 4], ceil_mode = 1, count_include_pad = 1>(x)": "beyond the padding",
     'y = RoiAlign<mode = "max">(x, boxes, one)': "max mode",
 }
 

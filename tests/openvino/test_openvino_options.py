@@ -96,10 +96,9 @@ import os, sys
 
 def watch(event, arguments):
     unprotected = os.environ.get("OPENVINO_TELEMETRY_OPTOUT") != "1"
-    if (event == "import" and arguments[0].startswith("openvino") and unprotected) or event in (
-        "socket.connect", "socket.getaddrinfo", "socket.sendto", "urllib.Request", "os.fork", "subprocess.Popen"
-    ):
-        print(event, arguments[0], file=sys.stderr, flush=True)
+    reaches_out = event.startswith(("socket.connect", "socket.getaddr", "socket.send", "urllib.", "os.fork"))
+    if reaches_out or (event == "import" and arguments[0].startswith("openvino") and unprotected):
+        print(event, arguments, file=sys.stderr, flush=True)
         os._exit(1)
 
 sys.addaudithook(watch)

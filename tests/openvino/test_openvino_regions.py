@@ -61,7 +61,8 @@ def test_only_a_few_repeated_shapes_get_a_static_model(compiled_shapes):
 
 
 def test_names_and_repeated_outputs_do_not_matter():
-    proto = model("""g (float[3] v1, float[3] v0) => (a, b, c, d, float[3] v0, a, float[1] k) <float[1] k = {2}> {
+    proto = model("""g (float[3] v1, float[3] v0) => (a, b, c, d, float[3] v0, a, float[1] k)
+    <float[1] k = {2}> {
         a = Dropout(v1)
         b = Sum(v0)
         c = Identity(a)
