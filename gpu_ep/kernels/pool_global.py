@@ -36,8 +36,11 @@ def _walker(reducer: Reducer, lanes: int) -> Any:
 
     @device_function
     def walk(source: Any, begin: Any, end: Any, step: Any) -> Any:
-        total = nothing(how, source, lanes)
-        for offset in range(begin, end, BATCH * step):
+        total, offset = nothing(how, source, lanes), begin
+        while offset + (BATCH - 1) * step < end:
+            total = combine(how, total, fold(how, source + offset, vector(TURNS) * step, None, lanes))
+            offset += BATCH * step
+        if offset < end:
             total = combine(how, total, fold(how, source, offset + vector(TURNS) * step, end, lanes))
         return total
 
@@ -72,7 +75,9 @@ def rows(reducer: Reducer, dtype: np.dtype, lanes: int, staged: bool) -> Callabl
     walk, meet, stage = _walker(reducer, lanes), _tree(reducer, 1), stager(dtype)
     capacity = STAGED_BYTES // dtype.itemsize
 
-    def kernel(x: Any, y: Any, count: Any, plane: Any, parts: Any, part_size: Any, team: Any, divisor: Any) -> None:
+    def kernel(
+        x: Any, y: Any, count: Any, plane: Any, parts: Any, part_size: Any, team: Any, divisor: Any
+    ) -> None:
         totals, teams = shared(total_type, THREADS), block_size() // team
         first = block_index() * teams
         number, member = divmod(thread_in_block(), team)
@@ -80,18 +85,21 @@ def rows(reducer: Reducer, dtype: np.dtype, lanes: int, staged: bool) -> Callabl
         if staged:
             length = min(teams, count - first) * plane
             source = stage(shared(x_type, capacity), x, None, x.begin + first * plane, length, 1, 1)
-            begin, size = number * plane, plane
             barrier()
+            # Adjacent elements need no address arithmetic, and an odd share spreads a team over the banks.
+            share = (plane + team - 1) // team | 1
+            total = walk(source + number * plane, member * share, min((member + 1) * share, plane), 1)
         else:
             image, part = divmod(first + number, parts)
-            source, begin = x.pointer, x.begin + image * plane + part * part_size
-            size = min(part_size, plane - part * part_size)
-        end = begin + size
-        head = min((begin + lanes - 1) & -lanes, end)
-        tail = max(end & -lanes, head)
-        total = across_lanes(how, walk(source, head + member * lanes, tail, team * lanes))
-        for loose in range(begin + member, end - (tail - head), team):
-            total = combine(how, total, tap(how, source + loose + where(loose < head, 0, tail - head), 1))
+            begin = x.begin + image * plane + part * part_size
+            end = begin + min(part_size, plane - part * part_size)
+            head = min((begin + lanes - 1) & -lanes, end)
+            tail = max(end & -lanes, head)
+            total = across_lanes(how, walk(x.pointer, head + member * lanes, tail, team * lanes))
+            for loose in range(begin + member, end - (tail - head), team):
+                total = combine(
+                    how, total, tap(how, x.pointer + (loose + where(loose < head, 0, tail - head)), 1)
+                )
         meet(totals + thread_in_block(), total, member, team, 1)
         if thread_in_block() < min(teams, count - first):
             y[first + thread_in_block()] = finish(how, totals[thread_in_block() * team], divisor)
@@ -113,10 +121,14 @@ def columns(reducer: Reducer, dtype: np.dtype, lanes: int) -> Callable[..., None
         member, team, width = thread_in_block(1), block_size(1), block_size() * lanes
         channel = band * width + thread_in_block() * lanes
         source = x + ((image * plane + part * part_size) * channels + min(channel, channels - lanes))
-        total = walk(source, member * channels, min(part_size, plane - part * part_size) * channels, team * channels)
+        total = walk(
+            source, member * channels, min(part_size, plane - part * part_size) * channels, team * channels
+        )
         slot = shared(total_type, slots) + (member * width + thread_in_block() * lanes)
         meet(slot, total, member, team, width)
         if member == 0 and channel < channels:
-            store(y, (image * blocks[0] + part) * channels + channel, finish(how, load(slot, 0, lanes), divisor))
+            store(
+                y, (image * blocks[0] + part) * channels + channel, finish(how, load(slot, 0, lanes), divisor)
+            )
 
     return kernel

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from gpu_ep.kernels.arithmetic import F32, I16, I32, Operand, add, apply, compare, convert, ptx
+from gpu_ep.kernels.arithmetic import F32, I16, I32, CudaEmitter, Operand, add, apply, compare, convert, ptx
 from gpu_ep.kernels.binding import Pointer, Value, index_dtype, intrinsic
 from gpu_ep.kernels.intrinsics import _join, _split, load, where
 from gpu_ep.schedules.pool_arguments import Reducer
 from tercet import dtypes
+from tercet.formula_llvm import element_type
 
 Partial = tuple[Value, Value]
 # Larger or fractional exponents go through the maths library.
@@ -31,10 +32,41 @@ def nothing(builder: ir.IRBuilder, reducer: Reducer, source: Pointer, lanes: int
     return values, convert(builder, NOWHERE, index_dtype(), lanes)
 
 
+def reinterpreted(builder: ir.IRBuilder, pointer: Pointer, dtype: np.dtype) -> Pointer:
+    return Pointer(dtype, builder.bitcast(pointer.address, element_type(dtype).as_pointer()))
+
+
+def paired(builder: ir.IRBuilder, halves: Value) -> Value:
+    """16-bit lanes as half as many words, so that one instruction serves two."""
+    pairs = zip(halves.lanes[::2], halves.lanes[1::2])
+    return Value(dtypes.INT32, [_join(builder, list(pair), I32) for pair in pairs])
+
+
+def unpaired(builder: ir.IRBuilder, words: Value) -> Value:
+    return Value(np.dtype(np.uint16), [half for word in words.lanes for half in _split(builder, word, I16)])
+
+
 @intrinsic
-def tap(builder: ir.IRBuilder, reducer: Reducer, source: Pointer, lanes: int, place: Operand = 0) -> Partial:
-    """The result of the one pack at `source`."""
-    values = load(builder, source, 0, lanes)
+def tap(
+    builder: ir.IRBuilder,
+    reducer: Reducer,
+    source: Pointer,
+    lanes: int,
+    place: Operand = 0,
+    wanted: Any = None,
+) -> Partial:
+    """The result of the one pack at `source`, or `nothing` where it is not `wanted`. It is read either way."""
+    if wanted is None:
+        values = load(builder, source, 0, lanes)
+    elif source.dtype in dtypes.HALVES and lanes > 1 and reducer.kind != "max":
+        words = load(builder, reinterpreted(builder, source, dtypes.INT32), 0, lanes // 2)
+        halves = unpaired(builder, where(builder, wanted, words, 0)).lanes
+        values = Value(dtypes.FLOAT32, [CudaEmitter(builder).widen(half, source.dtype) for half in halves])
+    else:
+        values = where(
+            builder, wanted, load(builder, source, 0, lanes), nothing(builder, reducer, source, 1)[0]
+        )
+        place = where(builder, wanted, place, NOWHERE)
     if reducer.kind == "lp":
         base = values if reducer.p % 2 == 0 else apply("abs", builder, values)
         if reducer.p in range(MAX_MULTIPLIED_EXPONENT + 1):
@@ -44,25 +76,19 @@ def tap(builder: ir.IRBuilder, reducer: Reducer, source: Pointer, lanes: int, pl
     return values, convert(builder, place, index_dtype(), lanes)
 
 
-def either(builder: ir.IRBuilder, condition: Value, chosen: Partial, otherwise: Partial) -> Partial:
-    return where(builder, condition, chosen[0], otherwise[0]), where(builder, condition, chosen[1], otherwise[1])
-
-
 def _larger_halves(builder: ir.IRBuilder, half: np.dtype, a: Value, b: Value) -> Value:
     """The maximum of 16-bit floats is exact, so it needs no widening and takes two lanes at a time."""
     name = "f16" if half == dtypes.FLOAT16 else "bf16"
     if len(a.lanes) == 1:
         return Value(a.dtype, [ptx(builder, f"max.NaN.{name} $0, $1, $2;", I16, *a.lanes, *b.lanes)])
-    lanes = []
-    for first in range(0, len(a.lanes), 2):
-        words = (_join(builder, pack.lanes[first : first + 2], I32) for pack in (a, b))
-        lanes += _split(builder, ptx(builder, f"max.NaN.{name}x2 $0, $1, $2;", I32, *words), I16)
-    return Value(a.dtype, lanes)
+    pairs = zip(paired(builder, a).lanes, paired(builder, b).lanes)
+    words = [ptx(builder, f"max.NaN.{name}x2 $0, $1, $2;", I32, *pair) for pair in pairs]
+    return unpaired(builder, Value(dtypes.INT32, words))
 
 
 @intrinsic
 def combine(builder: ir.IRBuilder, reducer: Reducer, earlier: Partial, later: Partial) -> Partial:
-    (a, place), (b, _) = earlier, later
+    (a, place), (b, later_place) = earlier, later
     if reducer.half:
         return _larger_halves(builder, reducer.half, a, b), place
     if not reducer.indexed:
@@ -70,7 +96,7 @@ def combine(builder: ir.IRBuilder, reducer: Reducer, earlier: Partial, later: Pa
     stays = apply("or", builder, compare(">=", builder, a, b), compare("!=", builder, a, a))
     if reducer.masked:
         stays = apply("and", builder, stays, compare("!=", builder, place, NOWHERE))
-    return either(builder, stays, earlier, later)
+    return where(builder, stays, a, b), where(builder, stays, place, later_place)
 
 
 @intrinsic
@@ -84,20 +110,19 @@ def across_lanes(builder: ir.IRBuilder, reducer: Reducer, partial: Partial) -> P
 
 @intrinsic
 def fold(
-    builder: ir.IRBuilder, reducer: Reducer, source: Pointer, offsets: Value, end: Value, lanes: int
+    builder: ir.IRBuilder, reducer: Reducer, source: Pointer, offsets: Value, end: Value | None, lanes: int
 ) -> Partial:
-    """The packs at those of the rising `offsets` that are below `end`, as the first must be.
+    """The packs at those of the rising `offsets` that are below `end`, if there is one, as the first must be.
 
     The others read the first again, so that no load is in a branch and all are in flight together.
     """
     first, *others = (Value(offsets.dtype, [lane]) for lane in offsets.lanes)
     partials = [tap(builder, reducer, add(builder, source, first), lanes)]
     for offset in others:
-        is_wanted = compare("<", builder, offset, end)
-        partial = tap(builder, reducer, add(builder, source, where(builder, is_wanted, offset, first)), lanes)
-        if reducer.kind != "max":
-            partial = either(builder, is_wanted, partial, nothing(builder, reducer, source, lanes))
-        partials.append(partial)
+        wanted = end and compare("<", builder, offset, end)
+        pointer = add(builder, source, where(builder, wanted, offset, first) if wanted else offset)
+        # A maximum does not mind the same pack twice.
+        partials.append(tap(builder, reducer, pointer, lanes, 0, None if reducer.kind == "max" else wanted))
     return functools.reduce(functools.partial(combine, builder, reducer), partials)
 
 
@@ -105,7 +130,9 @@ def fold(
 def finish(builder: ir.IRBuilder, reducer: Reducer, total: Value, count: Operand) -> Value:
     """An output, from the values of a partial result and an average's divisor."""
     if reducer.kind == "lp" and reducer.p != 1:
-        return apply("sqrt", builder, total) if reducer.p == 2 else apply("pow", builder, total, 1 / reducer.p)
+        return (
+            apply("sqrt", builder, total) if reducer.p == 2 else apply("pow", builder, total, 1 / reducer.p)
+        )
     if reducer.kind != "average":
         return total
     (divisor,) = convert(builder, count, total.dtype).lanes

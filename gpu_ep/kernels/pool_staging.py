@@ -9,27 +9,33 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from gpu_ep.kernels.arithmetic import add, apply, divide_with_rest
+from gpu_ep.kernels.arithmetic import add, apply, compare, convert, divide_with_rest
 from gpu_ep.kernels.binding import Pointer, Value, intrinsic
 from gpu_ep.kernels.intrinsics import device_function, dot, index, inside, load, store, thread_in_block, where
+from gpu_ep.kernels.pool_reducers import reinterpreted
 from gpu_ep.kernels.pool_windows import scalars, vector, when
 from gpu_ep.schedules.pool_arguments import BATCH, TILE_THREADS
 from gpu_ep.steps import VECTOR_BYTES
-from tercet.formula_llvm import element_type
+from tercet import dtypes
 
 TURNS = tuple(range(0, BATCH * TILE_THREADS, TILE_THREADS))
 
 
 @intrinsic
 def _copy(
-    builder: ir.IRBuilder, target: Pointer, to: Value, source: Pointer, at: Value, lanes: int, wanted: Any = None
+    builder: ir.IRBuilder,
+    target: Pointer,
+    to: Value,
+    source: Pointer,
+    at: Value,
+    lanes: int,
+    wanted: Any = None,
 ) -> None:
     """Moves the bits of one pack for each lane of `to` and `at`. Every load comes before the first store."""
     word = np.dtype(f"u{min(4, lanes * source.dtype.itemsize)}")
 
     def words(pointer: Pointer, offset: Value) -> Pointer:
-        address = add(builder, pointer, offset).address
-        return Pointer(word, builder.bitcast(address, element_type(word).as_pointer()))
+        return reinterpreted(builder, add(builder, pointer, offset), word)
 
     count = lanes * source.dtype.itemsize // word.itemsize
     packs = [load(builder, words(source, offset), 0, count) for offset in scalars(at)]
@@ -45,12 +51,13 @@ def _split(builder: ir.IRBuilder, runs: Any, number: Value) -> tuple[Value, Valu
 
 
 @intrinsic
-def _locate(builder: ir.IRBuilder, runs: Any, run: Value) -> tuple[Value, Value, Value]:
-    """A run's row, and its distance from the first run in the tensor and in shared memory."""
+def _locate(builder: ir.IRBuilder, runs: Any, run: Value, depths: Value, rows: Value) -> tuple[Value, ...]:
+    """Whether this tile has the run, and its distance from the first in the tensor and in shared memory."""
     if not runs:
-        return (index(builder, 0),) * 3
+        return convert(builder, 1, dtypes.BOOL), index(builder, 0), index(builder, 0)
     position = divide_with_rest(builder, run, runs.rows)
-    return position[1], dot(builder, position, runs.strides), dot(builder, position, runs.pitches)
+    exists = apply("and", builder, *(compare("<", builder, *pair) for pair in zip(position, (depths, rows))))
+    return exists, dot(builder, position, runs.strides), dot(builder, position, runs.pitches)
 
 
 @intrinsic
@@ -71,24 +78,22 @@ def stager(dtype: np.dtype) -> Any:
 
     @device_function
     def stage(tile: Any, x: Any, runs: Any, first: Any, length: Any, depths: Any, rows: Any) -> Any:
-        phase, lowest, highest = first % lanes, (x.begin + lanes - 1) & -lanes, (x.end & -lanes) - lanes
+        phase, lowest, limit = first % lanes, (x.begin + lanes - 1) & -lanes, x.end & -lanes
         run_count, pack_count = _counts(runs, depths, (phase + length + lanes - 1) // lanes)
-        spare = min(max(first - phase, lowest), highest)
-        for turn in range(thread_in_block(), where(lowest <= highest, pack_count, 0), BATCH * TILE_THREADS):
-            number = turn + vector(TURNS)
-            run, pack = _split(runs, number)
-            row, distance, slot = _locate(runs, run)
+        spare = min(max(first - phase, lowest), limit - lanes)
+        for turn in range(thread_in_block(), where(lowest < limit, pack_count, 0), BATCH * TILE_THREADS):
+            run, pack = _split(runs, turn + vector(TURNS))
+            exists, distance, slot = _locate(runs, run, depths, rows)
             start = first + distance
-            at = (start & -lanes) + pack * lanes
-            wanted = (number < pack_count) & (row < rows) & (at < start + length) & (at >= lowest) & (at <= highest)
-            _copy(tile, phase + slot + at - start, x.pointer, where(wanted, at, spare), lanes, wanted)
+            at = max(start & -lanes, lowest) + pack * lanes
+            wanted = exists & (at < min(start + length, limit))
+            _copy(tile, phase + slot - start + at, x.pointer, where(wanted, at, spare), lanes, wanted)
         if (x.begin | x.end) % lanes and thread_in_block() < 2 * lanes:
-            edge = thread_in_block() + where(thread_in_block() < lanes, 0, max(highest, 0))
-            if (edge < lowest) | (edge >= highest + lanes):
-                for each in range(run_count):
-                    line, shift, base = _locate(runs, each)
-                    if (line < rows) & inside(edge - first - shift, length):
-                        _copy(tile, phase + base + edge - first - shift, x.pointer, edge, 1)
+            edge = thread_in_block() + where(thread_in_block() < lanes, 0, max(limit - lanes, 0))
+            for each in range(where((edge < lowest) | (edge >= limit), run_count, 0)):
+                is_there, shift, base = _locate(runs, each, depths, rows)
+                if is_there & inside(edge - first - shift, length):
+                    _copy(tile, phase + base + edge - first - shift, x.pointer, edge, 1)
         return tile + phase
 
     return stage
@@ -101,22 +106,22 @@ def flusher(dtype: np.dtype) -> Any:
     @device_function
     def flush(tile: Any, y: Any, runs: Any, first: Any, length: Any, depths: Any, rows: Any) -> None:
         phase = first % lanes
-        run_count, pack_count = _counts(runs, depths, (phase + length) // lanes)
+        run_count, pack_count = _counts(runs, depths, length // lanes)
         for number in range(thread_in_block(), pack_count, TILE_THREADS):
             run, pack = _split(runs, number)
-            row, distance, slot = _locate(runs, run)
+            exists, distance, slot = _locate(runs, run, depths, rows)
             start = first + distance
-            at = (start & -lanes) + pack * lanes
-            if (row < rows) & (at >= start) & (at + lanes <= start + length):
-                _copy(y.pointer, at, tile, phase + slot + at - start, lanes)
+            step = (-start & (lanes - 1)) + pack * lanes
+            if exists & (step <= length - lanes):
+                _copy(y.pointer, start + step, tile, phase + slot + step, lanes)
         for number in range(thread_in_block(), run_count * 2 * lanes, TILE_THREADS):
             run, lane = divmod(number, 2 * lanes)
-            row, distance, slot = _locate(runs, run)
+            exists, distance, slot = _locate(runs, run, depths, rows)
             start = first + distance
             head = -start & (lanes - 1)
             tail = max(((start + length) & -lanes) - start, head)
             edge = where(lane < lanes, lane, tail + lane - lanes)
-            if (row < rows) & (edge < length) & ((lane < head) | (lane >= lanes)):
+            if exists & (edge < length) & ((lane < head) | (lane >= lanes)):
                 _copy(y.pointer, start + edge, tile, phase + slot + edge, 1)
 
     return flush

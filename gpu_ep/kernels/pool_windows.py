@@ -12,10 +12,10 @@ from typing import Any
 
 from llvmlite import ir
 
-from gpu_ep.kernels.arithmetic import Operand, add, apply, compare, convert, quotient
+from gpu_ep.kernels.arithmetic import Operand, add, apply, compare, convert, ptx, quotient
 from gpu_ep.kernels.binding import Pointer, Value, index_dtype, intrinsic, static
 from gpu_ep.kernels.intrinsics import device_function, dot, index, inside, store, where
-from gpu_ep.kernels.pool_reducers import NOWHERE, Partial, combine, either, finish, nothing, tap
+from gpu_ep.kernels.pool_reducers import NOWHERE, Partial, combine, finish, nothing, reinterpreted, tap
 from gpu_ep.schedules.pool_arguments import Reducer
 from tercet import dtypes
 
@@ -50,17 +50,42 @@ def when(builder: ir.IRBuilder, conditions: Sequence[Value]) -> Any:
     return builder.if_then(builder.trunc(_all(builder, conditions).lanes[0], ir.IntType(1)))
 
 
-def _divisor(builder: ir.IRBuilder, geometry: Any, starts: Sequence[Value], dtype: Any) -> Value:
-    """The number of counted taps in the window that starts here."""
-    counts = []
-    for axis, start in zip(SPATIAL, starts):
-        begin, dilation = geometry.counted_begin[axis], geometry.dilations[axis]
-        length = apply("sub", builder, geometry.counted_end[axis], begin)
-        taps = vector(builder, range(0, geometry.kernel[axis] * dilation, dilation))
-        flags = inside(builder, add(builder, apply("sub", builder, start, begin), taps), length)
-        count = functools.reduce(functools.partial(add, builder), scalars(index(builder, flags)))
-        counts.append(convert(builder, apply("maximum", builder, count, 1), dtype))
-    return functools.reduce(functools.partial(apply, "mul", builder), counts)
+def _moved(builder: ir.IRBuilder, pointer: Pointer, nbytes: ir.Value) -> Pointer:
+    moved = add(builder, reinterpreted(builder, pointer, dtypes.UINT8), Value(dtypes.INT64, [nbytes]))
+    return reinterpreted(builder, moved, pointer.dtype)
+
+
+def _in_bytes(builder: ir.IRBuilder, count: Value, stride: Operand, itemsize: int) -> ir.Value:
+    """count * stride elements. Hidden from LLVM, which would scale the sum of a tap's offsets anew each time."""
+    if isinstance(stride, Value):
+        count, stride = apply("mul", builder, count, stride), 1
+    if not stride:
+        return ir.IntType(64)(0)
+    operation = "wide.s32" if count.dtype == dtypes.INT32 else "lo.s64"
+    return ptx(builder, f"mul.{operation} $0, $1, {stride * itemsize};", ir.IntType(64), *count.lanes)
+
+
+def counted_taps(builder: ir.IRBuilder, geometry: Any, axis: int, start: Value, dtype: Any) -> Value:
+    """The share of one axis in an average's divisor, for the window that starts here."""
+    begin, dilation = geometry.counted_begin[axis], geometry.dilations[axis]
+    length, count = apply("sub", builder, geometry.counted_end[axis], begin), index(builder, 0)
+    for offset in range(0, geometry.kernel[axis] * dilation, dilation):
+        position = add(builder, apply("sub", builder, start, begin), offset)
+        count = add(builder, count, index(builder, inside(builder, position, length)))
+    return convert(builder, apply("maximum", builder, count, 1), dtype)
+
+
+def halved(offsets: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Rising offsets, cut where they pass a power of two, so that windows that overlap share their halves."""
+    bit = (offsets[0] ^ offsets[-1]).bit_length() - 1
+    middle = sum(offset >> bit == offsets[0] >> bit for offset in offsets)
+    return offsets[:middle], offsets[middle:]
+
+
+def taps_of(geometry: Any, axis: int, output: int) -> tuple[int, ...]:
+    """The offsets of a window's taps, from the start of the window that is `output` places before it."""
+    first, dilation = output * geometry.strides[axis], geometry.dilations[axis]
+    return tuple(range(first, first + geometry.kernel[axis] * dilation, dilation))
 
 
 @intrinsic
@@ -76,47 +101,42 @@ def _unrolled(
 ) -> tuple[Result, ...]:
     """Straight-line code for a patch of windows, which share their loads and partial results.
 
-    A box of taps is halved along its outermost axis, where the offsets pass a power of two. Windows that
-    overlap thus arrive at the same halves, which makes the reduction separable and keeps it in window order.
+    A box of taps is halved along its outermost axis first, which separates the axes and keeps window order.
     """
     reducer, patch, lanes = structure
-    starts, lows, highs = scalars(start), scalars(low), scalars(high)
+    starts, lows, spans = scalars(start), scalars(low), scalars(apply("sub", builder, high, low))
+    dtype = dtypes.computed_as(source.dtype)
 
     @functools.cache
-    def along(axis: int, offset: int) -> tuple[Value, Value, Value]:
-        wanted = add(builder, starts[axis], offset)
-        nearest = apply("minimum", builder, apply("maximum", builder, wanted, lows[axis]), highs[axis])
-        step = apply("mul", builder, apply("sub", builder, nearest, lows[axis]), strides[axis])
-        place = apply("mul", builder, nearest, geometry.index_strides[axis])
+    def along(axis: int, offset: int) -> tuple[ir.Value, Value, Value]:
+        wanted = add(builder, apply("sub", builder, starts[axis], lows[axis]), offset)
+        nearest = apply("minimum", builder, apply("maximum", builder, wanted, 0), spans[axis])
+        place = apply("mul", builder, add(builder, nearest, lows[axis]), geometry.index_strides[axis])
+        step = _in_bytes(builder, nearest, strides[axis], source.dtype.itemsize)
         return step, place, compare("==", builder, nearest, wanted)
 
     @functools.cache
     def reduced(box: tuple[tuple[int, ...], ...]) -> Partial:
         for axis, offsets in enumerate(box):
             if len(offsets) > 1:
-                bit = (offsets[0] ^ offsets[-1]).bit_length() - 1
-                middle = sum(offset >> bit == offsets[0] >> bit for offset in offsets)
-                halves = [(*box[:axis], half, *box[axis + 1 :]) for half in (offsets[:middle], offsets[middle:])]
+                halves = [(*box[:axis], half, *box[axis + 1 :]) for half in halved(offsets)]
                 return combine(builder, reducer, *map(reduced, halves))
         steps, places, flags = zip(*(along(axis, offset) for axis, (offset,) in zip(SPATIAL, box)))
-        total = functools.partial(functools.reduce, functools.partial(add, builder))
-        partial = tap(builder, reducer, total(steps, source), lanes, total(places))
-        if reducer.masked:
-            return either(builder, _all(builder, flags), partial, nothing(builder, reducer, source, lanes))
-        return partial
+        pointer = functools.reduce(functools.partial(_moved, builder), steps, source)
+        place = functools.reduce(functools.partial(add, builder), places)
+        return tap(builder, reducer, pointer, lanes, place, _all(builder, flags) if reducer.masked else None)
 
-    def taps(axis: int, output: int) -> tuple[int, ...]:
-        first, dilation = output * geometry.strides[axis], geometry.dilations[axis]
-        return tuple(range(first, first + geometry.kernel[axis] * dilation, dilation))
+    @functools.cache
+    def count(axis: int, output: int) -> Value:
+        first = add(builder, starts[axis], output * geometry.strides[axis])
+        return counted_taps(builder, geometry, axis, first, dtype)
 
     results = []
     for output in itertools.product(*map(range, patch)):
-        box = tuple(map(taps, SPATIAL, output))
         divisor: Operand = math.prod(geometry.kernel)
         if reducer.counted:
-            corner = [add(builder, starts[axis], offsets[0]) for axis, offsets in zip(SPATIAL, box)]
-            divisor = _divisor(builder, geometry, corner, dtypes.computed_as(source.dtype))
-        results.append((reduced(box), divisor))
+            divisor = functools.reduce(functools.partial(apply, "mul", builder), map(count, SPATIAL, output))
+        results.append((reduced(tuple(taps_of(geometry, *each) for each in zip(SPATIAL, output))), divisor))
     return tuple(results)
 
 

@@ -89,16 +89,12 @@ class Box(NamedTuple):
     """How a tile of a tensor lies in shared memory."""
 
     pitches: Axes
-    # The strides of the axes that a run covers, and 0 for those that count the runs.
-    run_strides: Axes
     # None if the tile is one run.
     runs: Runs | None
 
 
 class Tiling(NamedTuple):
     shape: Axes
-    # 1 for the axes of which a tile may have only a part.
-    is_cut: Axes
     # The tiles of the output and the patches of a tile, along all but the image axis.
     tiles: Axes
     patches: Axes

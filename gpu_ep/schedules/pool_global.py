@@ -4,7 +4,14 @@ import math
 from dataclasses import replace
 
 from gpu_ep.schedules.context import Context, widest_pack
-from gpu_ep.schedules.pool_arguments import BATCH, STAGED_BYTES, TILE_THREADS, Stream, partial_dtype, reducer_of
+from gpu_ep.schedules.pool_arguments import (
+    BATCH,
+    STAGED_BYTES,
+    TILE_THREADS,
+    Stream,
+    partial_dtype,
+    reducer_of,
+)
 from gpu_ep.steps import SECTOR_BYTES, THREADS, VECTOR_BYTES, WARP, Divisor, Kernel, Launch, Step, ceil_div
 from tercet.primitives import Pool
 from tercet.tensor import Tensor
@@ -67,13 +74,13 @@ def _stages(pool: Pool, divisor: int, context: Context) -> list[Step]:
     y = pool.y if is_last else Tensor.empty((images, parts * fold, channels // fold), partial_dtype(pool))
     stage, scale = replace(pool, x=x, y=y), divisor if is_last else 1
     if channels == 1:
-        launch = _rows(stage, parts, part_size, team, scale)
+        launch = _rows(stage, parts, part_size, team, scale, images * team < wanted)
     else:
         launch = _columns(stage, parts, part_size, team, lanes, scale)
     return [launch] if is_last else [launch, *_stages(replace(pool, x=y), divisor, context)]
 
 
-def _rows(pool: Pool, parts: int, part_size: int, team: int, divisor: int) -> Launch:
+def _rows(pool: Pool, parts: int, part_size: int, team: int, divisor: int, is_scarce: bool) -> Launch:
     reducer, pool = reducer_of(pool)
     x, (images, plane, _) = pool.x, pool.x.shape
     plane_bytes, lanes, threads = plane * x.dtype.itemsize, VECTOR_BYTES // x.dtype.itemsize, THREADS
@@ -82,11 +89,20 @@ def _rows(pool: Pool, parts: int, part_size: int, team: int, divisor: int) -> La
     if staged:
         teams = _power_of_two((STAGED_BYTES - 2 * VECTOR_BYTES) // plane_bytes)
         lanes, threads = 1, TILE_THREADS
-        team = max(threads // teams, min(team, WARP) // 2, 1)
+        team = max(threads // teams, min(team, WARP) if is_scarce else 1)
     else:
         team = max(team, min(_power_of_two(plane_bytes), LINE_BYTES) // VECTOR_BYTES)
     kernel = Kernel.of("pool_global", "rows", reducer=reducer, dtype=x.dtype, lanes=lanes, staged=staged)
-    arguments = (Stream.of(x), pool.y, images * parts, plane, Divisor(parts), part_size, Divisor(team), divisor)
+    arguments = (
+        Stream.of(x),
+        pool.y,
+        images * parts,
+        plane,
+        Divisor(parts),
+        part_size,
+        Divisor(team),
+        divisor,
+    )
     return Launch(kernel, (ceil_div(images * parts * team, threads),), (threads,), arguments)
 
 

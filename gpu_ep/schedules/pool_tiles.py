@@ -55,8 +55,10 @@ class Side:
         if math.prod(shape[:cut]) > 1:
             packs = ceil_div(math.prod(shape[cut:]) * widest, VECTOR_BYTES) + 1
             rows = shape[ROW] if cut > ROW else 1
-            runs = Runs(Divisor(rows), Divisor(packs), (strides[DEPTH], strides[ROW]), (pitches[DEPTH], pitches[ROW]))
-        return Box(pitches, (0,) * cut + strides[cut:], runs)
+            runs = Runs(
+                Divisor(rows), Divisor(packs), (strides[DEPTH], strides[ROW]), (pitches[DEPTH], pitches[ROW])
+            )
+        return Box(pitches, runs)
 
 
 def _dense(extents: Shape) -> Shape:
@@ -95,6 +97,8 @@ def best_tile(x: Side, y: Side, steps: Shape, loads: int, sm_count: int) -> tupl
         tile = candidate[0]
         tiles, patches = math.prod(map(ceil_div, y.extents, tile)), math.prod(map(ceil_div, tile, steps))
         work = ceil_div(patches, WARP) * WARP * (PATCH_COST + TAP_COST * loads)
-        return max(tiles, TILES_PER_SM * sm_count) * (BLOCK_COST + x.cost(*candidate) + y.cost(*candidate) + work)
+        return max(tiles, TILES_PER_SM * sm_count) * (
+            BLOCK_COST + x.cost(*candidate) + y.cost(*candidate) + work
+        )
 
     return min(_candidates(x, y, steps), key=cost, default=None)
