@@ -1,6 +1,7 @@
 """The scatter family. Each is one `Scatter` primitive, with different strides."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +10,7 @@ import onnx_ir as ir
 
 from tercet import dtypes
 from tercet.errors import require
-from tercet.formula import apply
+from tercet.formula import Term, apply
 from tercet.graph.nodes import attributes_of, dtype_of
 from tercet.ops.definition import Call, LayoutRole, axis_of, integers, operator
 from tercet.ops.trace import Trace
@@ -18,20 +19,55 @@ from tercet.primitives import IndexedAxis, Scatter
 from tercet.tensor import Shape, Tensor, order_of
 
 _ON_BOOL = {"add": "max", "mul": "min"}
+# By NumPy's kind: strings, complex numbers and bool.
+_MEANINGLESS = {"O": ("add", "mul", "min", "max", "mean"), "c": ("min", "max", "mean"), "b": ("mean",)}
+
+# Scatters updates into a copy of the data, with a reduction.
+Combine = Callable[[Tensor, Tensor, Any], Tensor]
 
 
 def _refuses_reduction(node: ir.Node) -> str | None:
     reduction, dtype = attributes_of(node).get("reduction", "none"), dtype_of(node.outputs[0])
-    if (dtype == dtypes.STRING and reduction != "none") or (
-        dtype.kind == "c" and reduction in ("min", "max")
-    ):
+    if reduction in _MEANINGLESS.get(dtype.kind, ()):
         return f"reduction {reduction!r} has no meaning for {dtypes.name_of(dtype)}"
     return None
 
 
-def _reduction(call: Call, dtype: np.dtype) -> Any:
-    reduction = call.choice("reduction", "none", "add", "mul", "min", "max")
-    return _ON_BOOL.get(reduction, reduction) if dtype == dtypes.BOOL else reduction
+def _reduce(trace: Trace, call: Call, combine: Combine, data: Tensor, updates: Tensor) -> Tensor:
+    reduction = call.choice("reduction", "none", "add", "mul", "min", "max", "mean")
+    if reduction == "mean":
+        return _mean(trace, combine, data, updates)
+    y = combine(data, updates, _ON_BOOL.get(reduction, reduction) if data.dtype == dtypes.BOOL else reduction)
+    return y if y.dtype == data.dtype else trace.copy(y, Tensor.empty(y.shape, data.dtype, y.order))
+
+
+def _mean(trace: Trace, combine: Combine, data: Tensor, updates: Tensor) -> Tensor:
+    """The data counts as one of the values. Integers round down."""
+    one, wide = Tensor.constant(np.array(1, dtypes.INT64)), dtypes.INT64
+    counts = combine(one.broadcast_to(data.shape), one.broadcast_to(updates.shape), "add")
+    if data.dtype in dtypes.FLOATS:
+        sums = combine(data, updates, "add")
+        return trace.map(lambda total, n: total / n.cast(sums.dtype), sums, counts, dtype=data.dtype)
+
+    def sum_of(part: Callable[[Term], Term]) -> Tensor:
+        return combine(trace.map(part, data, dtype=wide), trace.map(part, updates, dtype=wide), "add")
+
+    def floor_div(a: Term, b: Term | int) -> Term:
+        return (a - apply("mod", a, b)) / b
+
+    if data.dtype.itemsize < 8:
+        sums = sum_of(lambda x: x.cast(wide))
+        return trace.map(
+            lambda total, n: floor_div(total, n).cast(data.dtype), sums, counts, dtype=data.dtype
+        )
+
+    def divide(high: Term, low: Term, n: Term) -> Term:
+        return (floor_div(high, n) * 2**32 + (apply("mod", high, n) * 2**32 + low) / n).cast(data.dtype)
+
+    # 64-bit sums would overflow, so the halves are summed apart.
+    high = sum_of(lambda x: floor_div(x, 2**32).cast(wide))
+    low = sum_of(lambda x: apply("mod", x, 2**32).cast(wide))
+    return trace.map(divide, high, low, counts, dtype=data.dtype)
 
 
 def _start(trace: Trace, call: Call, data: Tensor, reduction: str = "none") -> Tensor:
@@ -39,10 +75,6 @@ def _start(trace: Trace, call: Call, data: Tensor, reduction: str = "none") -> T
     dtype = dtypes.computed_as(data.dtype) if reduction in ("add", "mul") else data.dtype
     order = order_of(call.layout, data.rank) if call.layout else data.order
     return trace.copy(data, Tensor.empty(data.shape, dtype, order))
-
-
-def _finish(trace: Trace, y: Tensor, dtype: np.dtype) -> Tensor:
-    return y if y.dtype == dtype else trace.copy(y, Tensor.empty(y.shape, dtype, y.order))
 
 
 def _emit(trace: Trace, scatter: Scatter) -> None:
@@ -68,20 +100,21 @@ def _without(strides: Shape, axis: int) -> Shape:
 
 @operator("Scatter", "ScatterElements", layout_role=LayoutRole.ANY_STRIDES, refuses=_refuses_reduction)
 def scatter_elements(trace: Trace, call: Call, data: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    axis, reduction = axis_of(call["axis"], data.rank), _reduction(call, data.dtype)
+    axis = axis_of(call["axis"], data.rank)
     require(indices.rank == data.rank, "indices must have the rank of data")
     require(indices.shape == updates.shape, "indices and updates must have the same shape")
     fits = all(n <= limit for n, limit in zip(_without(indices.shape, axis), data.shape))
     require(fits, f"indices may be larger than data only along axis {axis}")
-    y = _start(trace, call, data, reduction)
-    axes = (IndexedAxis(y.shape[axis], y.strides[axis]),)
-    places = y.view(updates.shape, _without(y.strides, axis))
-    unique = updates.shape[axis] == 1
-    _emit(
-        trace,
-        Scatter(call.label, reduction, axes, indices.unsqueeze(data.rank), updates, places, unique=unique),
-    )
-    return _finish(trace, y, data.dtype)
+    spread, unique = indices.unsqueeze(data.rank), updates.shape[axis] == 1
+
+    def combine(data: Tensor, updates: Tensor, reduction: Any) -> Tensor:
+        y = _start(trace, call, data, reduction)
+        axes = (IndexedAxis(y.shape[axis], y.strides[axis]),)
+        places = y.view(updates.shape, _without(y.strides, axis))
+        _emit(trace, Scatter(call.label, reduction, axes, spread, updates, places, unique=unique))
+        return y
+
+    return _reduce(trace, call, combine, data, updates)
 
 
 def _are_distinct(indices: Tensor, extents: Shape) -> bool:
@@ -97,15 +130,19 @@ def scatter_nd(trace: Trace, call: Call, data: Tensor, indices: Tensor, updates:
         indices.rank >= 1 and indices.shape[-1] <= data.rank, "an index has more parts than data has axes"
     )
     *leading, depth = indices.shape
-    shape, reduction = (*leading, *data.shape[depth:]), _reduction(call, data.dtype)
+    shape = (*leading, *data.shape[depth:])
     require(updates.shape == shape, f"updates must have shape {list(shape)}")
-    y = _start(trace, call, data, reduction)
-    axes = tuple(map(IndexedAxis, y.shape[:depth], y.strides[:depth]))
-    places = y.view(shape, (0,) * len(leading) + y.strides[depth:])
     strides = (*indices.strides[:-1], *(0,) * (data.rank - depth), indices.strides[-1])
     spread, unique = indices.view((*shape, depth), strides), _are_distinct(indices, data.shape[:depth])
-    _emit(trace, Scatter(call.label, reduction, axes, spread, updates, places, unique=unique))
-    return _finish(trace, y, data.dtype)
+
+    def combine(data: Tensor, updates: Tensor, reduction: Any) -> Tensor:
+        y = _start(trace, call, data, reduction)
+        axes = tuple(map(IndexedAxis, y.shape[:depth], y.strides[:depth]))
+        places = y.view(shape, (0,) * len(leading) + y.strides[depth:])
+        _emit(trace, Scatter(call.label, reduction, axes, spread, updates, places, unique=unique))
+        return y
+
+    return _reduce(trace, call, combine, data, updates)
 
 
 @operator("TensorScatter", layout_role=LayoutRole.ANY_STRIDES)
