@@ -11,12 +11,15 @@ import onnx_ir as ir
 from gpu_ep.descriptors import Convolution, Descriptor, Gemm
 from gpu_ep.devices.discovery import open_device
 from gpu_ep.plan import Plan, Residence
+from gpu_ep.schedules import has_schedule
 from gpu_ep.schedules.context import Context
 from tercet import dtypes
 from tercet.graph.nodes import dtype_of, inputs_of
+from tercet.ops import definition_of
 from tercet.options import SessionOptions
 from tercet.plan.bind import Program
 from tercet.plan.lowering import LoweringProvider
+from tercet.primitives import Conv, MatMul
 from tercet.provider import Region
 from tercet.tensor import Layout
 
@@ -42,7 +45,7 @@ _ONLY_IN_ONNX_RUNTIME = (
     "use_ep_level_unified_stream",
     "user_compute_stream",
 )
-_LIBRARY_CALLS: dict[str, type[Descriptor]] = {"Conv": Convolution, "Gemm": Gemm, "MatMul": Gemm}
+_LIBRARY_CALLS: dict[type, type[Descriptor]] = {Conv: Convolution, MatMul: Gemm}
 
 
 class CudaProvider(LoweringProvider):
@@ -63,11 +66,16 @@ class CudaProvider(LoweringProvider):
         types = [dtype_of(value) for value in (*inputs_of(node), *node.outputs) if value.dtype is not None]
         if dtypes.STRING in types:
             return "strings stay on the CPU"
-        if node.op_type not in _LIBRARY_CALLS:
-            return None
-        if types[0] not in dtypes.FLOATS:
-            return f"cuBLASLt has no {node.op_type} on {dtypes.name_of(types[0])}"
-        return self.device.missing_library(_LIBRARY_CALLS[node.op_type])
+        for primitive in definition_of(node).needs:
+            if not has_schedule(primitive):
+                return f"there is no CUDA kernel for {primitive.__name__} yet"
+            if primitive in _LIBRARY_CALLS and types[0] not in dtypes.FLOATS:
+                return f"cuBLASLt has no {node.op_type} on {dtypes.name_of(types[0])}"
+            if primitive in _LIBRARY_CALLS and (
+                reason := self.device.missing_library(_LIBRARY_CALLS[primitive])
+            ):
+                return reason
+        return None
 
     def automatic_layout(self, node: ir.Node) -> Layout | None:
         # Tensor cores want channels last, and cuDNN would otherwise transpose around every call.

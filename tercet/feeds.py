@@ -76,6 +76,7 @@ def _checked(name: str, given: Any, kind: Any, shape: list[int | str | None] | N
             raise InputError(f"input {name!r} must be a {type_name(kind)}, and is {type(given).__name__}")
         if isinstance(kind, ir.SequenceType):
             return [_checked(name, item, kind.elem_type) for item in given]
+        given = dict(given)
         keys = _checked(name, list(given), ir.TensorType(kind.key), [None])
         return dict(zip(keys.tolist(), _checked(name, list(given.values()), kind.elem_type, [None]).tolist()))
     dtype = kind.dtype.numpy()

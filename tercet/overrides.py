@@ -31,7 +31,7 @@ class Overrides:
             self._variant = functools.lru_cache(_MAX_VARIANTS)(variant)
         for value in listed:
             assert value.const_value is not None
-            value.shape = ir.Shape(value.const_value.shape)
+            value.shape = ir.Shape(value.const_value.shape.numpy())
 
     def are_in(self, feed: object) -> bool:
         return isinstance(feed, Mapping) and not self._names.isdisjoint(feed)
@@ -49,6 +49,6 @@ def _variant(
         if name in names:
             model.graph.initializers.pop(name).const_value = None
         elif value.const_value is not None:
-            value.shape = ir.Shape(value.const_value.shape)
+            value.shape = ir.Shape(value.const_value.shape.numpy())
     feeds = Feeds([value for value in model.graph.inputs if not value.is_initializer()])
     return feeds, prepare(model, providers, options)[0]

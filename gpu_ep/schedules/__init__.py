@@ -19,5 +19,9 @@ _MODULES = {
 }
 
 
+def has_schedule(kind: type) -> bool:
+    return kind in _MODULES
+
+
 def schedule(primitive: primitives.Primitive, context: Context) -> list[Step]:
     return importlib.import_module(f"{__name__}.{_MODULES[type(primitive)]}").schedule(primitive, context)

@@ -18,10 +18,10 @@ MAX_NODES = 1_000_000
 
 
 def has_body(node: ir.Node) -> bool:
-    schema = schema_of(node)
+    schema: Any = schema_of(node)
     return schema is not None and (
         name_of(node) in EXPANSIONS or schema.has_function or schema.has_context_dependent_function
-    )  # type: ignore[attr-defined]
+    )
 
 
 class Functions:
