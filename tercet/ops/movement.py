@@ -1,8 +1,5 @@
 """Operators that copy elements to new places."""
 
-import math
-
-from tercet import primitives
 from tercet.errors import require
 from tercet.ops.definition import Call, LayoutRole, axes_of, axis_of, integers, operator
 from tercet.ops.trace import Trace, leading_order
@@ -37,27 +34,6 @@ def tile(trace: Trace, call: Call, x: Tensor, repeats: Tensor) -> Tensor:
     interleaved = [extent for pair in zip(counts, x.shape) for extent in pair]
     source = x.view(interleaved, [step for stride in x.strides for step in (0, stride)])
     trace.copy(source, trace.reshape(y, interleaved))
-    return y
-
-
-@operator("Gather")
-def gather(trace: Trace, call: Call, x: Tensor, indices: Tensor) -> Tensor:
-    axis = axis_of(call["axis"], x.rank)
-    extent = x.shape[axis]
-    shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
-    if indices.is_constant and indices.size == 1:
-        (index,) = integers(indices)
-        require(-extent <= index < extent, f"index {index} is out of range for an axis of size {extent}")
-        return trace.reshape(x.select(axis, index % extent), shape)
-    y = Tensor.empty(shape, x.dtype)
-    require(extent or not y.size, "every index is out of range for an axis of size 0")
-    source, target = trace.dense(x).as_bits(), y.as_bits()
-    outer, inner = math.prod(x.shape[:axis]), math.prod(source.shape[axis + 1 :])
-    source = trace.reshape(source, (outer, extent, inner))
-    flat = trace.dense(trace.reshape(indices, (indices.size,)))
-    trace.emit(
-        primitives.Gather(call.label, source, flat, trace.reshape(target, (outer, indices.size, inner)))
-    )
     return y
 
 
