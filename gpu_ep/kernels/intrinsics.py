@@ -112,6 +112,11 @@ def index(builder: ir.IRBuilder, value: Operand) -> Value:
 
 
 @intrinsic
+def index_type(builder: ir.IRBuilder) -> np.dtype:
+    return index_dtype()
+
+
+@intrinsic
 def full(builder: ir.IRBuilder, value: Operand, dtype: str | np.dtype, lanes: int) -> Value:
     return convert(builder, value, np.dtype(dtype), lanes)
 
@@ -130,6 +135,16 @@ def where(builder: ir.IRBuilder, condition: Operand, chosen: Operand, otherwise:
     flags = convert(builder, condition, dtypes.BOOL, lanes).lanes
     options = [convert(builder, option, dtype, lanes).lanes for option in (chosen, otherwise)]
     return Value(dtype, [CudaEmitter(builder).op("where", dtype, *lane) for lane in zip(flags, *options)])
+
+
+@intrinsic
+def rounded_product(builder: ir.IRBuilder, a: Operand, b: Operand) -> Value:
+    """a * b on floats, which is never fused with an addition, so it gives the same bits as on the CPU."""
+
+    def emit(dtype: np.dtype, x: ir.Value, y: ir.Value) -> ir.Value:
+        return ptx(builder, f"mul.rn.f{8 * dtype.itemsize} $0, $1, $2;", x.type, x, y)
+
+    return lanewise(builder, emit, (a, b))
 
 
 @intrinsic
