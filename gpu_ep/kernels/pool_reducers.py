@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from gpu_ep.kernels.arithmetic import F32, I16, I32, CudaEmitter, Operand, add, apply, compare, convert, ptx
 from gpu_ep.kernels.binding import Pointer, Value, index_dtype, intrinsic
-from gpu_ep.kernels.intrinsics import _join, _split, load, where
+from gpu_ep.kernels.intrinsics import load, where
 from gpu_ep.schedules.pool_arguments import Reducer
 from tercet import dtypes
 from tercet.formula_llvm import element_type
@@ -20,6 +20,7 @@ Partial = tuple[Value, Value]
 # Larger or fractional exponents go through the maths library.
 MAX_MULTIPLIED_EXPONENT = 16
 NOWHERE = -1
+PAIR = ir.VectorType(I16, 2)
 
 
 @intrinsic
@@ -38,12 +39,19 @@ def reinterpreted(builder: ir.IRBuilder, pointer: Pointer, dtype: np.dtype) -> P
 
 def paired(builder: ir.IRBuilder, halves: Value) -> Value:
     """16-bit lanes as half as many words, so that one instruction serves two."""
-    pairs = zip(halves.lanes[::2], halves.lanes[1::2])
-    return Value(dtypes.INT32, [_join(builder, list(pair), I32) for pair in pairs])
+    words = []
+    for low, high in zip(halves.lanes[::2], halves.lanes[1::2]):
+        pair = builder.insert_element(builder.insert_element(PAIR(ir.Undefined), low, I32(0)), high, I32(1))
+        words.append(builder.bitcast(pair, I32))
+    return Value(dtypes.INT32, words)
 
 
 def unpaired(builder: ir.IRBuilder, words: Value) -> Value:
-    return Value(np.dtype(np.uint16), [half for word in words.lanes for half in _split(builder, word, I16)])
+    """Taken apart as a vector, since an instruction can name half a register but a shift costs one more."""
+    pairs = [builder.bitcast(word, PAIR) for word in words.lanes]
+    return Value(
+        np.dtype(np.uint16), [builder.extract_element(pair, I32(i)) for pair in pairs for i in (0, 1)]
+    )
 
 
 @intrinsic
@@ -55,18 +63,22 @@ def tap(
     place: Operand = 0,
     wanted: Any = None,
 ) -> Partial:
-    """The result of the one pack at `source`, or `nothing` where it is not `wanted`. It is read either way."""
-    if wanted is None:
-        values = load(builder, source, 0, lanes)
-    elif source.dtype in dtypes.HALVES and lanes > 1 and reducer.kind != "max":
-        words = load(builder, reinterpreted(builder, source, dtypes.INT32), 0, lanes // 2)
-        halves = unpaired(builder, where(builder, wanted, words, 0)).lanes
-        values = Value(dtypes.FLOAT32, [CudaEmitter(builder).widen(half, source.dtype) for half in halves])
+    """The result of the pack at `source`, or `nothing` if it is not `wanted`. It is read either way."""
+    is_paired = source.dtype.itemsize == 2 and lanes > 1 and not reducer.indexed
+    blank, _ = nothing(builder, reducer, source, lanes)
+    if is_paired:
+        values = load(builder, reinterpreted(builder, source, dtypes.INT32), 0, lanes // 2)
+        blank = paired(builder, blank) if reducer.half else convert(builder, 0, dtypes.INT32)
     else:
-        values = where(
-            builder, wanted, load(builder, source, 0, lanes), nothing(builder, reducer, source, 1)[0]
+        values = load(builder, source, 0, lanes)
+    if wanted is not None:
+        values, place = where(builder, wanted, values, blank), where(builder, wanted, place, NOWHERE)
+    if is_paired:
+        values = unpaired(builder, values)
+    if is_paired and not reducer.half:
+        values = Value(
+            dtypes.FLOAT32, [CudaEmitter(builder).widen(half, source.dtype) for half in values.lanes]
         )
-        place = where(builder, wanted, place, NOWHERE)
     if reducer.kind == "lp":
         base = values if reducer.p % 2 == 0 else apply("abs", builder, values)
         if reducer.p in range(MAX_MULTIPLIED_EXPONENT + 1):

@@ -56,7 +56,7 @@ def _moved(builder: ir.IRBuilder, pointer: Pointer, nbytes: ir.Value) -> Pointer
 
 
 def _in_bytes(builder: ir.IRBuilder, count: Value, stride: Operand, itemsize: int) -> ir.Value:
-    """count * stride elements. Hidden from LLVM, which would scale the sum of a tap's offsets anew each time."""
+    """count * stride elements. Hidden from LLVM, which would scale each tap's sum of offsets anew."""
     if isinstance(stride, Value):
         count, stride = apply("mul", builder, count, stride), 1
     if not stride:

@@ -64,7 +64,7 @@ def _stages(pool: Pool, divisor: int, context: Context) -> list[Step]:
         team = max(ceil_div(wanted, images * packs), ceil_div(THREADS, packs), ceil_div(loads, MAX_LOADS))
         team = min(_power_of_two(team), _power_of_two(loads // MIN_LOADS), widest_team)
     each = ceil_div(loads, team)
-    parts = min(ceil_div(wanted, images * packs * team), each // MIN_LOADS) if each > SPLIT_LOADS else 1
+    parts = min(wanted // (images * packs * team), each // MIN_LOADS) if each > SPLIT_LOADS else 1
     parts = max(parts, ceil_div(each, MAX_LOADS))
     # Parts start on sectors if the plane does.
     part_size = ceil_div(plane, parts * SECTOR_BYTES) * SECTOR_BYTES

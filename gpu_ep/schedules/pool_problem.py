@@ -59,7 +59,7 @@ class Problem:
     def spatial(self, values: Shape, kind: type = int) -> Axes:
         return (Fixed(values[0]), *self.axes(values, kind)[1:-1], Fixed(values[-1]))
 
-    def strides(self, values: Shape) -> Axes:
+    def strides(self, values: Axes) -> Axes:
         """The innermost stride is compiled in. No coordinate moves along an axis that the tensors lack."""
         inner = 3 if self._is_unit[-1] else 4
         outer = (Fixed(0) if is_unit else value for value, is_unit in zip(values[:inner], self._is_unit))
@@ -67,7 +67,7 @@ class Problem:
 
     def geometry(self) -> Geometry:
         pool, window, inputs = self.pool, self.window, self.inputs
-        begin, end = (0,) * 5, inputs
+        begin, end = tuple(0 for _ in inputs), inputs
         if pool.count_padding:
             begin = tuple(-pad for pad in window.pads_begin)
             end = tuple(size + pad for size, pad in zip(inputs, window.pads_end))
