@@ -111,6 +111,7 @@ TABLE: tuple[Claim | Need, ...] = (
     # Products
     Need("Conv", c.constant(1, 2), "weights given at run time are not checked"),
     Need("Gemm", c.either(c.constant(1), c.left_out(2)), "it can fail to add C where B is given at run time"),
+    Need("Gemm", c.rank(0, 2, 2), "only a matrix is checked for A"),
     Need("BatchNormalization", c.attribute("spatial", 1), "it has no statistics for each position"),
     Need("BatchNormalization", c.rank(0, 2, 6), "it needs a channel axis"),
 
@@ -136,6 +137,7 @@ TABLE: tuple[Claim | Need, ...] = (
 
     # Scatter and sampling
     Need(SCATTERS, c.given(1), "computed indices cannot be checked before it writes"),
+    Need(SCATTERS, c.attribute("reduction", None, "none", "add", "mul", "min", "max"), "its mean is not checked"),
     Need("ScatterND", c.rank(1, 2, 6), "a single index tuple is not checked"),
     Need("GridSample", c.rank(0, 4, 4), "it samples only images, not volumes"),
     Need("GridSample", c.attribute("mode", "linear", "bilinear"), "only linear sampling is checked"),
