@@ -16,7 +16,7 @@ from numba.core.registry import cpu_target
 
 from cpu_ep.kernels.intrinsics import PointerType
 from cpu_ep.launch import Kernel
-from cpu_ep.native import ENTRY
+from cpu_ep.records import ENTRY
 
 _WORD = ir.IntType(64)
 

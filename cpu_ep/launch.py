@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from tercet.formula import Formula
 from tercet.tensor import Tensor
 
 
@@ -25,11 +26,30 @@ class Kernel:
 
 
 @dataclass(frozen=True)
+class Routine:
+    """An argument that is the address of a compiled formula. Its operands come after its result.
+
+    `access` says how each lies along a row: "unit" (adjacent), "same" (one value), "strided", or "across"
+    (adjacent from row to row instead).
+    """
+
+    formula: Formula
+    types: tuple[np.dtype, ...]
+    access: tuple[str, ...]
+    lanes: int
+
+
+@dataclass(frozen=True)
 class Scratch:
     """An argument that points at memory of the thread's own."""
 
     dtype: np.dtype
     count: int
+    # Views of one Scratch share this.
+    block: object = field(default_factory=object)
+
+    def as_bytes(self) -> Scratch:
+        return Scratch(np.dtype(np.uint8), self.count * self.dtype.itemsize, self.block)
 
 
 class Status:
@@ -42,7 +62,7 @@ STATUS = Status()
 @dataclass(frozen=True)
 class Launch:
     kernel: Kernel
-    # Tensors become pointers. The others are Scratch, STATUS, int, float, and tuples of any of these.
+    # Tensors become pointers. The others are Scratch, STATUS, Routine, int, float, and tuples of any of these.
     arguments: dict[str, Any]
     # How many independent work items there are.
     items: int
@@ -58,7 +78,7 @@ class Launch:
     def signature(self) -> tuple[tuple[str, Any], ...]:
         return tuple((name, _kind(value)) for name, value in self.arguments.items())
 
-    def encode(self, locate: Callable[[Tensor | Scratch | Status], tuple[int, ...]]) -> list[int]:
+    def encode(self, locate: Callable[[Tensor | Scratch | Status | Routine], tuple[int, ...]]) -> list[int]:
         """The arguments as int64 words. A pointer is three: a base, an offset, and a step for each thread."""
         words: list[int] = []
         for leaf in self.leaves():
@@ -80,6 +100,6 @@ def _leaves(value: Any) -> Iterator[Any]:
 def _kind(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(_kind, value))
-    if isinstance(value, int | float):
-        return "int" if isinstance(value, int) else "float"
+    if isinstance(value, int | float | Routine):
+        return "float" if isinstance(value, float) else "int"
     return "*int64" if value is STATUS else f"*{value.dtype.name}"

@@ -8,7 +8,7 @@ import numpy as np
 
 from cpu_ep import native
 from cpu_ep import records as r
-from cpu_ep.launch import Kernel, Launch, Scratch, Status
+from cpu_ep.launch import Kernel, Launch, Routine, Scratch, Status
 from cpu_ep.memory import ALIGNMENT, Workspace
 from cpu_ep.workers import WORKERS
 from tercet.errors import InputError
@@ -81,21 +81,23 @@ class Plan:
         ]
         offsets, arena_bytes = place(temporaries, ALIGNMENT)
         header = _aligned(8 * (r.BASES + r.BASE_ARRAYS + len(bases)))
-        scratch_offsets: dict[int, int] = {}
+        scratch_offsets: dict[object, int] = {}
         per_thread = 0
         for _, launch in self.steps:
             end = 0
-            for leaf in (leaf for leaf in launch.leaves() if isinstance(leaf, Scratch)):
-                scratch_offsets[id(leaf)] = end
+            for leaf in {leaf.block: leaf for leaf in launch.leaves() if isinstance(leaf, Scratch)}.values():
+                scratch_offsets[leaf.block] = end
                 end += _aligned(leaf.count * leaf.dtype.itemsize)
             per_thread = max(per_thread, end)
         self._workspace_bytes = header + arena_bytes + per_thread * self._threads
 
-        def locate(leaf: Tensor | Scratch | Status) -> tuple[int, int, int]:
+        def locate(leaf: Tensor | Scratch | Status | Routine) -> tuple[int, ...]:
+            if isinstance(leaf, Routine):
+                return (native.address_of(leaf),)
             if isinstance(leaf, Status):
                 return r.BASE_WORKSPACE, 8 * r.STATUS_FAILED, 0
             if isinstance(leaf, Scratch):
-                return r.BASE_WORKSPACE, header + arena_bytes + scratch_offsets[id(leaf)], per_thread
+                return r.BASE_WORKSPACE, header + arena_bytes + scratch_offsets[leaf.block], per_thread
             if leaf.buffer.data is not None:
                 return r.BASE_ABSOLUTE, leaf.buffer.data.ctypes.data + leaf.byte_offset, 0
             if leaf.buffer in bases:

@@ -1,5 +1,8 @@
 """The int64 records that Python writes and the compiled runner reads."""
 
+# The one function that each object file exports.
+ENTRY = "tercet_entry"
+
 # A plan: a header, then one record for each step.
 PLAN_STEPS, PLAN_POOL, PLAN_ARRAYS, PLAN_HEADER = range(4)
 STEP_ENTRY, STEP_ARGUMENTS, STEP_ITEMS, STEP_CHUNKS, STEP_THREADS, STEP_WORDS = range(6)

@@ -23,6 +23,14 @@ CONVERTS_FLOAT16 = "f16c" in _ENABLED or not IS_X86
 CACHE_LINE = 64
 
 
+def machine() -> llvm.TargetMachine:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.Target.from_triple(TRIPLE).create_target_machine(
+        cpu=NAME, features=FEATURES, reloc="static" if IS_X86 else "default", codemodel="jitdefault", jit=True
+    )
+
+
 def register_lanes(dtype: np.dtype) -> int:
     return VECTOR_BYTES // computed_as(dtype).itemsize
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils
 
 from cpu_ep import target
 from tercet import dtypes
@@ -27,10 +26,11 @@ class VectorEmitter(Emitter):
     lanes: int
 
     def call(self, name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
-        signature = ir.FunctionType(result, [operand.type for operand in operands])
-        return self.builder.call(
-            cgutils.get_or_insert_function(self.builder.module, signature, name), operands
+        module, signature = (
+            self.builder.module,
+            ir.FunctionType(result, [operand.type for operand in operands]),
         )
+        return self.builder.call(module.globals.get(name) or ir.Function(module, signature, name), operands)
 
     def suffix(self, dtype: np.dtype) -> str:
         return f"v{self.lanes}{'f' if dtype.kind == 'f' else 'i'}{8 * dtype.itemsize}"

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from cpu_ep import target
-from cpu_ep.kernels.elementwise import block_mapper
 from cpu_ep.kernels.intrinsics import (
     Pointer,
     advance,
+    call,
     fma,
     helper,
     load,
@@ -23,7 +23,6 @@ from cpu_ep.kernels.intrinsics import (
     splat,
     store,
 )
-from tercet.formula import Formula
 
 TALL_TILE, SHORT_TILE = 6, 4
 
@@ -176,23 +175,19 @@ def _plane_gatherer(dtype: np.dtype) -> Any:
     return gather
 
 
-def gemm(
-    dtype: np.dtype, width: int, source: str, epilogue: Formula, access: tuple[str, ...], lanes: int
-) -> Callable[..., None]:
+def gemm(dtype: np.dtype, width: int, source: str) -> Callable[..., None]:
     tall, short = _tile_multiplier(dtype, TALL_TILE, width), _tile_multiplier(dtype, SHORT_TILE, width)
     gatherers = {"NHWC": _pixel_gatherer, "NCHW": _plane_gatherer}
     rows_of_a = gatherers[source](dtype) if source in gatherers else _in_place
-    finish = block_mapper(epilogue, access, lanes)
 
     def kernel(
-        first: int, last: int, factors: Any, results: Any, batch: Any, geometry: Any, sizes: Any, blocking: Any,
-        result_strides: Any, block: Pointer, pitch: int,
+        first: int, last: int, factors: Any, batch: Any, geometry: Any, sizes: Any, blocking: Any,
+        block: Pointer, sums: Pointer, pitch: int, epilogue: int, results: Any, result_strides: Any,
     ) -> None:  # fmt: skip
-        """An item is one block of the result. `results` is y, the thread's sums, and the other operands."""
+        """An item is one block of the result. `results` is y, the sums and the other operands, as bytes."""
         m, n, k = sizes
         block_rows, block_columns, block_depth = blocking
         row_blocks, column_blocks = -(-m // block_rows), -(-n // block_columns)
-        sums = results[1]
         for item in range(first, last):
             matrix = item // (row_blocks * column_blocks)
             top, left = item // column_blocks % row_blocks * block_rows, item % column_blocks * block_columns
@@ -218,6 +213,6 @@ def gemm(
             corner = advance(
                 advance(locate(results, batch[0], batch[2], matrix), to_block[0], top), to_block[1], left
             )
-            finish(corner, rows, in_block[0], columns, in_block[1])
+            call(epilogue, corner, rows, in_block[0], columns, in_block[1])
 
     return kernel

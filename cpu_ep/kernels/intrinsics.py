@@ -292,6 +292,26 @@ def prefetch(_: Any, pointer: Any) -> Any:
 
 
 @instruction
+def call(_: Any, address: Any, *arguments: Any) -> Any:
+    """Call a C function of int64 arguments. A tuple is passed as the address of a copy."""
+    kinds = [kind if isinstance(kind, types.BaseTuple) else types.int64 for kind in arguments]
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        word = ir.IntType(64)
+        values = [
+            value if value.type == word else builder.ptrtoint(cgutils.alloca_once_value(builder, value), word)
+            for value in cgutils.unpack_tuple(builder, args[1])
+        ]
+        builder.call(
+            builder.inttoptr(args[0], ir.FunctionType(ir.VoidType(), [word] * len(kinds)).as_pointer()),
+            values,
+        )
+        return context.get_dummy_value()
+
+    return types.none(types.int64, types.BaseTuple.from_types(kinds)), codegen
+
+
+@instruction
 def advance(_: Any, pointers: Any, strides: Any, steps: Any) -> Any:
     """A tuple of pointers, each moved by `steps` of its own stride."""
 

@@ -10,11 +10,10 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
 from cpu_ep import records as r
 from cpu_ep import target
-from cpu_ep.kernels.intrinsics import Pointer, PointerType, helper, instruction
+from cpu_ep.kernels.intrinsics import Pointer, PointerType, call, helper, instruction
 from tercet.dtypes import INT64
 
 # About a third of a millisecond, which outlasts the Python between two calls.
@@ -28,21 +27,6 @@ def words(_: Any, address: Any) -> Any:
     return PointerType(INT64)(types.int64), lambda _, builder, __, args: builder.inttoptr(
         args[0], _WORD.as_pointer()
     )
-
-
-@instruction
-def call(_: Any, address: Any, *arguments: Any) -> Any:
-    """Call a C function of int64 arguments."""
-    packed = types.UniTuple(types.int64, len(arguments))
-
-    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        function = builder.inttoptr(
-            args[0], ir.FunctionType(ir.VoidType(), [_WORD] * len(packed)).as_pointer()
-        )
-        builder.call(function, cgutils.unpack_tuple(builder, args[1]))
-        return context.get_dummy_value()
-
-    return types.none(types.int64, packed), codegen
 
 
 @instruction

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from cpu_ep import target
-from cpu_ep.launch import Kernel, Launch
+from cpu_ep.launch import Kernel, Launch, Routine, Scratch
 from cpu_ep.schedules.context import Axis, Context, ceil_div, loop_nest, padded
 from tercet import dtypes
 from tercet.formula import Formula
@@ -18,6 +18,7 @@ BLOCK_ELEMENTS = 8192
 TRANSPOSE_SIDE = 64
 # A square tile must fit in registers.
 MAX_TILE_LANES = 8
+SLOT_STEP = 5
 _COSTLY_STEPS = {"exp": 2, "div": 1, "sqrt": 1, "mod": 10, "log": 20, "tanh": 30, "erf": 30, "pow": 40}
 
 
@@ -30,9 +31,23 @@ def access_of(rows: Axis, columns: Axis) -> tuple[str, ...]:
     return tuple(map(how, rows.strides, columns.strides))
 
 
-def lanes_for(formula: Formula, access: Sequence[str]) -> int:
+def routine_for(formula: Formula, types: Sequence[np.dtype], access: tuple[str, ...]) -> Routine:
     lanes = min(target.register_lanes(np.dtype(step.dtype)) for step in formula.steps)
-    return lanes if set(access) <= {"unit", "same"} else min(lanes, MAX_TILE_LANES)
+    is_plain = set(access) <= {"unit", "same"}
+    return Routine(formula, tuple(types), access, lanes if is_plain else min(lanes, MAX_TILE_LANES))
+
+
+def as_bytes(operands: Sequence[Tensor | Scratch], slots: int) -> tuple[Tensor | Scratch, ...]:
+    """Untyped pointers, with spare ones up to `slots`, so that one kernel serves every formula."""
+    pointers = [
+        Tensor(o.buffer, dtypes.UINT8, (), (), o.byte_offset) if isinstance(o, Tensor) else o.as_bytes()
+        for o in operands
+    ]
+    return (*pointers, *pointers[:1] * (slots - len(pointers)))
+
+
+def in_bytes(strides: Sequence[int], types: Sequence[np.dtype], slots: int) -> tuple[int, ...]:
+    return (*(stride * dtype.itemsize for stride, dtype in zip(strides, types)), *[0] * (slots - len(types)))
 
 
 def schedule(map_: Map, context: Context | None = None) -> list[Launch]:
@@ -61,18 +76,19 @@ def schedule(map_: Map, context: Context | None = None) -> list[Launch]:
         else BLOCK_ELEMENTS // (rows.extent if "strided" in access and rows.extent < MAX_TILE_LANES else 1),
     )
     parts = ceil_div(rows.extent, ceil_div(BLOCK_ELEMENTS, width)), ceil_div(columns.extent, width)
-    extents, strides = zip(*nest)
-    kernel = Kernel.of("elementwise.blocks", formula=formula, access=access, lanes=lanes_for(formula, access))
+    types, slots = [tensor.dtype for tensor in tensors], ceil_div(len(tensors), SLOT_STEP) * SLOT_STEP
+    extents = tuple(axis.extent for axis in nest)
     arguments = {
-        "pointers": tensors,
+        "routine": routine_for(formula, types, access),
+        "pointers": as_bytes(tensors, slots),
         "extents": extents,
-        "strides": strides,
-        "inner": (rows, columns),
+        "strides": tuple(in_bytes(axis.strides, types, slots) for axis in nest),
+        "inner": tuple((axis.extent, in_bytes(axis.strides, types, slots)) for axis in (rows, columns)),
         "parts": parts,
     }
     moving = sum(t.dtype.itemsize / 24 if how in ("unit", "same") else 0.6 for t, how in zip(tensors, access))
     cycles = y.size * (moving + sum(_COSTLY_STEPS.get(step.op, 0.03) for step in formula.steps))
-    return [Launch(kernel, arguments, math.prod(extents) * math.prod(parts), cycles)]
+    return [Launch(Kernel.of("elementwise.blocks"), arguments, math.prod(extents) * math.prod(parts), cycles)]
 
 
 def copy(source: Tensor, y: Tensor) -> Map:

@@ -1,6 +1,7 @@
 """Conv and MatMul as one blocked GEMM."""
 
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from cpu_ep.schedules import elementwise
 from cpu_ep.schedules.context import Axis, Context, ceil_div, loop_nest, padded
 from tercet.dtypes import computed_as
 from tercet.formula import Formula
+from tercet.plan.fuse import MAX_OPERANDS
 from tercet.primitives import Conv, MatMul, Product
 from tercet.tensor import Tensor
 
@@ -177,27 +179,26 @@ def _launch(product: Product, problem: _Problem, context: Context) -> Launch:
     in_block = along(-2, pitch), along(-1, 1)
     access = elementwise.access_of(Axis(elementwise.MAX_TILE_LANES, in_block[0]), Axis(n, in_block[1]))
     epilogue = product.epilogue or Formula.of(lambda total: total, [dtype])
-    lanes = elementwise.lanes_for(epilogue, access)
-    kernel = Kernel.of(
-        "gemm.gemm",
-        dtype=dtype,
-        width=width,
-        source=problem.source,
-        epilogue=epilogue,
-        access=access,
-        lanes=lanes,
-    )
+    kernel = Kernel.of("gemm.gemm", dtype=dtype, width=width, source=problem.source)
+    sums = Scratch(dtype, (rows + TILE_ROWS) * pitch)
+    types, slots = [y.dtype, dtype, *(tensor.dtype for tensor in operands)], MAX_OPERANDS + 2
+
+    def in_bytes(tables: Iterable[Sequence[int]]) -> tuple:
+        return tuple(elementwise.in_bytes(strides, types, slots) for strides in tables)
+
     gathered = (BLOCK_ROWS + ROW_SLACK) * (BLOCK_DEPTH + ROW_SLACK) if problem.source != "matrix" else 0
     arguments = {
         "factors": (problem.a, problem.b),
-        "results": (y, Scratch(dtype, (rows + TILE_ROWS) * pitch), *operands),
-        "batch": (extents, tuple(step[:2] for step in steps), tuple(step[2:] for step in steps)),
+        "batch": (extents, tuple(step[:2] for step in steps), in_bytes(step[2:] for step in steps)),
         "geometry": problem.geometry,
         "sizes": (m, n, k),
         "blocking": (rows, columns, depth),
-        "result_strides": ((along(-2, 0), along(-1, 0)), in_block),
         "block": Scratch(dtype, gathered),
+        "sums": sums,
         "pitch": pitch,
+        "epilogue": elementwise.routine_for(epilogue, types, access),
+        "results": elementwise.as_bytes([y, sums, *operands], slots),
+        "result_strides": (in_bytes([along(-2, 0), along(-1, 0)]), in_bytes(in_block)),
     }
     items = math.prod(batch) * ceil_div(m, rows) * ceil_div(n, columns)
     cycles = math.prod(batch) * max(m, 4) * max(n, width) * (k + 8) / (2 * target.register_lanes(dtype))
