@@ -107,6 +107,53 @@ class Pool(Primitive):
         return unpadded and window.kernel == self.x.shape[2:] and set(self.y.shape[2:]) == {1}
 
 
+@dataclass(frozen=True)
+class Reduce(Primitive):
+    """Reduces the middle axis of x [outer, n, inner], not empty, into y [outer, inner]. Both are row-major.
+
+    These are the reductions that a global `Pool` is not: "sum", "max" and "min" arrive as integers, which wrap.
+    "argmax" and "argmin" write int64: the position of the first NaN, or else of the first extreme, or of the
+    last if `select_last`.
+    """
+
+    kind: Literal["sum", "prod", "max", "min", "argmax", "argmin"]
+    x: Tensor
+    y: Tensor
+    select_last: bool = False
+
+
+@dataclass(frozen=True)
+class Accumulate(Primitive):
+    """y[i, j, k] combines x[i, 0 to j, k], in that order. The last axis has stride 1, and the others any."""
+
+    kind: Literal["sum", "prod", "logsumexp"]
+    x: Tensor
+    y: Tensor
+
+
+@dataclass(frozen=True)
+class TopK(Primitive):
+    """The first k of a stable sort of each row of x [rows, n], into y and int64 indices [rows, k].
+
+    All three are row-major. NaN sorts above every number.
+    """
+
+    descending: bool
+    x: Tensor
+    y: Tensor
+    indices: Tensor
+
+    written = ("y", "indices")
+
+
+@dataclass(frozen=True)
+class Find(Primitive):
+    """y [count] (int64) is where the first true elements of the dense x [n] are, then zeros if they run out."""
+
+    x: Tensor
+    y: Tensor
+
+
 @dataclass(frozen=True, kw_only=True)
 class Product(Primitive):
     """A sum of products, with y = epilogue(sum, *operands) if the provider agreed to fuse one.

@@ -1,12 +1,11 @@
-"""Pooling, and the reductions that are a global pool in disguise."""
+"""Pooling, over windows and over whole planes."""
 
 import math
 from typing import Any
 
 from tercet import dtypes
 from tercet.errors import require
-from tercet.ops.definition import Call, LayoutRole, axes_of, integers, operator
-from tercet.ops.elementwise import only_types
+from tercet.ops.definition import Call, LayoutRole, operator
 from tercet.ops.trace import Trace
 from tercet.ops.window import per_axis, sliding_window
 from tercet.primitives import Pool, Window
@@ -44,7 +43,7 @@ def pool(trace: Trace, call: Call, x: Tensor) -> list[Tensor]:
     return [y, indices] if indices else [y]
 
 
-def _pool_planes(trace: Trace, call: Call, kind: Any, layout: Layout, x: Tensor) -> Tensor:
+def pool_planes(trace: Trace, kind: Any, layout: Layout, x: Tensor, p: float = 2.0) -> Tensor:
     """Reduce x [N, C, ...] over all but its first two axes."""
     y = Tensor.empty(x.shape[:2] + (1,) * (x.rank - 2), x.dtype, order_of(layout, x.rank))
     plane, order = math.prod(x.shape[2:]), order_of(layout, 3)
@@ -52,9 +51,7 @@ def _pool_planes(trace: Trace, call: Call, kind: Any, layout: Layout, x: Tensor)
         planes = trace.reshape(trace.dense(x, order_of(layout, x.rank)), (*x.shape[:2], plane))
         results = trace.dense(trace.reshape(y, (*x.shape[:2], 1)), order)
         window = Window((plane,), (1,), (1,), (0,), (0,))
-        trace.emit(
-            Pool(call.label, kind, layout, window, trace.dense(planes, order), results, p=_exponent(call))
-        )
+        trace.emit(Pool(trace.node, kind, layout, window, trace.dense(planes, order), results, p=p))
     elif kind == "average":
         trace.fill(y, math.nan)
     else:
@@ -65,26 +62,5 @@ def _pool_planes(trace: Trace, call: Call, kind: Any, layout: Layout, x: Tensor)
 @operator(*(f"Global{name}" for name in _KINDS), layout_role=LayoutRole.SENSITIVE)
 def global_pool(trace: Trace, call: Call, x: Tensor) -> Tensor:
     require(x.rank >= 2, "the input must have a batch axis and a channel axis")
-    return _pool_planes(trace, call, _KINDS[call.op_type.removeprefix("Global")], call.layout or "NCHW", x)
-
-
-@operator("ReduceMean", "ReduceMax", deciding_inputs=(1,), refuses=only_types(dtypes.FLOATS, 1))
-def reduce(trace: Trace, call: Call, x: Tensor, axes: Tensor | None = None) -> Tensor:
-    """Exporters write global pooling this way. The pool's layout is whichever needs no copy."""
-    given = integers(axes) if axes else call.get("axes")
-    if not given and call.get("noop_with_empty_axes"):
-        return x
-    chosen = axes_of(given or range(x.rank), x.rank)
-    reduced, kept = [axis for axis in x.order if axis in chosen], [a for a in x.order if a not in chosen]
-    first = min((x.order.index(axis) for axis in reduced if x.shape[axis] != 1), default=x.rank)
-    outer = [axis for axis in kept if x.order.index(axis) < first]
-    groups = (outer, kept[len(outer) :], reduced)
-    grouped = trace.reshape(
-        x.permute(kept + reduced), [math.prod(x.shape[a] for a in group) for group in groups]
-    )
-    kind = "average" if call.op_type == "ReduceMean" else "max"
-    y = _pool_planes(trace, call, kind, "NHWC" if grouped.shape[1] > 1 else "NCHW", grouped)
-    y = trace.reshape(y, [x.shape[axis] for axis in kept]).permute([kept.index(a) for a in sorted(kept)])
-    for axis in sorted(reduced) if call["keepdims"] else ():
-        y = y.unsqueeze(axis)
-    return y
+    kind = _KINDS[call.op_type.removeprefix("Global")]
+    return pool_planes(trace, kind, call.layout or "NCHW", x, _exponent(call))

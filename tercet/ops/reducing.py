@@ -1,0 +1,107 @@
+"""Reductions over any axes, for lowerings to build on. Each keeps the reduced axes, with an extent of 1.
+
+Floats go through a global pool wherever one can do the work, because every provider has that.
+"""
+
+import math
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+
+from tercet import dtypes
+from tercet.formula import Term
+from tercet.ops.pooling import pool_planes
+from tercet.ops.trace import Trace
+from tercet.primitives import Reduce
+from tercet.tensor import Tensor
+
+Axes = Collection[int]
+
+
+def scalar(value: float, dtype: np.dtype) -> Tensor:
+    """A number as an operand, so that its value does not make another kernel."""
+    return Tensor.constant(np.array(value, dtype))
+
+
+def converted(trace: Trace, x: Tensor, dtype: np.dtype) -> Tensor:
+    return x if x.dtype == dtype else trace.map(lambda term: term.cast(dtype), x, dtype=dtype)
+
+
+def widened(trace: Trace, x: Tensor) -> Tensor:
+    return converted(trace, x, dtypes.computed_as(x.dtype))
+
+
+def map_wide(trace: Trace, function: Callable[..., Term], x: Tensor, *others: Tensor) -> Tensor:
+    """A map whose result is not rounded to 16 bits."""
+    return trace.map(function, x, *others, dtype=dtypes.computed_as(x.dtype))
+
+
+def count_over(x: Tensor, axes: Axes) -> int:
+    return math.prod(x.shape[axis] for axis in axes)
+
+
+def _over(trace: Trace, x: Tensor, axes: Axes, reduce: Callable[[Tensor], Tensor]) -> Tensor:
+    """`reduce` takes [outer, n, inner] to [outer, inner]. That is a view if the axes are adjacent in memory."""
+    order = x.order
+    first = next((i for i, axis in enumerate(order) if axis in axes and x.shape[axis] != 1), x.rank)
+    outer, inner = ([axis for axis in part if axis not in axes] for part in (order[:first], order[first:]))
+    groups = (outer, [axis for axis in order if axis in axes], inner)
+    walk = [axis for group in groups for axis in group]
+    y = reduce(trace.reshape(x.permute(walk), [count_over(x, group) for group in groups]))
+    y = trace.reshape(y, [1 if axis in axes else x.shape[axis] for axis in walk])
+    return y.permute([walk.index(axis) for axis in range(x.rank)])
+
+
+def _pool(trace: Trace, kind: str, x: Tensor, p: float = 2.0) -> Tensor:
+    return pool_planes(trace, kind, "NHWC" if x.shape[2] > 1 else "NCHW", x.permute((0, 2, 1)), p)
+
+
+def pooled(trace: Trace, kind: str, x: Tensor, axes: Axes, p: float = 2.0) -> Tensor:
+    if count_over(x, axes) == 1 and kind != "lp":
+        return x
+    return _over(trace, x, axes, lambda grouped: _pool(trace, kind, grouped, p))
+
+
+def magnitude_sum(trace: Trace, x: Tensor, axes: Axes) -> Tensor:
+    """For floats that are never negative, this is the cheapest way to a sum."""
+    return pooled(trace, "lp", x, axes, 1.0)
+
+
+def reduced(trace: Trace, kind: Any, x: Tensor, axes: Axes, select_last: bool = False) -> Tensor:
+    """Through the `Reduce` primitive. An empty set gives the identity; "argmax" and "argmin" have none."""
+
+    def reduce(grouped: Tensor) -> Tensor:
+        outer, count, inner = grouped.shape
+        y = Tensor.empty((outer, inner), dtypes.INT64 if kind.startswith("arg") else x.dtype)
+        if count:
+            trace.emit(Reduce(trace.node, kind, trace.dense(grouped), y, select_last))
+        elif kind in ("max", "min"):
+            least, most = (0, 1) if x.dtype == dtypes.BOOL else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+            trace.fill(y, least if kind == "max" else most)
+        else:
+            trace.fill(y, kind == "prod")
+        return y
+
+    return _over(trace, x, axes, reduce)
+
+
+def total(trace: Trace, x: Tensor, axes: Axes) -> Tensor:
+    """The sum, as `dtypes.computed_as` says. It needs `Pool` for floats and `Reduce` for integers."""
+    count, wide = count_over(x, axes), dtypes.computed_as(x.dtype)
+    if count == 1:
+        return widened(trace, x)
+    if x.dtype not in dtypes.FLOATS:
+        return reduced(trace, "sum", x, axes)
+    # A mean times its count is exact only for a power of two, and a sum of whole numbers must be whole.
+    length = 1 << max(count - 1, 0).bit_length()
+
+    def mean(grouped: Tensor) -> Tensor:
+        if length == count and x.dtype == wide:
+            return _pool(trace, "average", grouped)
+        padded = Tensor.empty((grouped.shape[0], length, grouped.shape[2]), wide)
+        trace.copy(grouped, padded.slice(1, 0, count))
+        trace.fill(padded.slice(1, count, length - count))
+        return _pool(trace, "average", padded)
+
+    return trace.map(Term.__mul__, _over(trace, x, axes, mean), scalar(length, wide))
