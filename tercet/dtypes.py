@@ -5,6 +5,8 @@ import numpy as np
 
 BOOL = np.dtype(np.bool_)
 UINT8 = np.dtype(np.uint8)
+UINT32 = np.dtype(np.uint32)
+UINT64 = np.dtype(np.uint64)
 INT32 = np.dtype(np.int32)
 INT64 = np.dtype(np.int64)
 FLOAT16 = np.dtype(np.float16)
@@ -16,7 +18,7 @@ STRING = np.dtype(object)
 HALVES = (FLOAT16, BFLOAT16)
 FLOATS = (*HALVES, FLOAT32, FLOAT64)
 INTEGERS = tuple(np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64))
-# Kernels compute with these. They only move the rest (float8, 4-bit, complex).
+# Kernels compute with these. They see the rest (float8, 4-bit, complex) only as bits.
 ARITHMETIC = (*FLOATS, *INTEGERS, BOOL)
 
 

@@ -94,6 +94,10 @@ class Term:
             return self
         return Term.record(self.steps, Step("cast", dtype.name, (self.index,)))
 
+    def bitcast(self, dtype: np.dtype) -> Term:
+        """The same bits as a type of the same size. Neither is a 16-bit float, since those are held widened."""
+        return Term.record(self.steps, Step("bitcast", dtype.name, (self.index,)))
+
     def __add__(self, other: Term | float) -> Term:
         return apply("add", self, other)
 
@@ -121,6 +125,33 @@ class Term:
     def __le__(self, other: Term | float) -> Term:
         return apply("less_equal", self, other)
 
+    def __gt__(self, other: Term | float) -> Term:
+        return apply("less", other, self)
+
+    def __ge__(self, other: Term | float) -> Term:
+        return apply("less_equal", other, self)
+
+    def __abs__(self) -> Term:
+        return apply("abs", self)
+
+    def __and__(self, other: Term | int) -> Term:
+        return apply("and", self, other)
+
+    def __or__(self, other: Term | int) -> Term:
+        return apply("or", self, other)
+
+    def __xor__(self, other: Term | int) -> Term:
+        return apply("xor", self, other)
+
+    def __invert__(self) -> Term:
+        return self ^ (1 if self.dtype == dtypes.BOOL else -1)
+
+    def __lshift__(self, count: Term | int) -> Term:
+        return apply("shift_left", self, count)
+
+    def __rshift__(self, count: Term | int) -> Term:
+        return apply("shift_right", self, count)
+
     __radd__ = __add__
     __rmul__ = __mul__
 
@@ -132,6 +163,14 @@ def apply(op: str, *operands: Term | float) -> Term:
     terms = [o if isinstance(o, Term) else Term.record(model.steps, _constant(o, dtype)) for o in operands]
     result = dtypes.BOOL if op in PREDICATES else dtype
     return Term.record(model.steps, Step(op, result.name, tuple(term.index for term in terms)))
+
+
+def equal(a: Term, b: Term | float) -> Term:
+    return apply("equal", a, b)
+
+
+def is_nan(x: Term) -> Term:
+    return ~equal(x, x)
 
 
 def maximum(a: Term, b: Term | float) -> Term:

@@ -31,7 +31,7 @@ class Emitter(ABC):
 
     @abstractmethod
     def math(self, op: str, dtype: np.dtype, *operands: ir.Value) -> ir.Value:
-        """abs, sqrt, floor, ceil, rint, exp, log, tanh, erf or pow, on float32 or float64."""
+        """A function of C's maths library, by its name there ("abs" for fabs), on float32 or float64."""
 
     @abstractmethod
     def widen(self, bits: ir.Value, dtype: np.dtype) -> ir.Value:
@@ -59,6 +59,8 @@ class Emitter(ABC):
                 value = inputs[int(step.detail)]
             elif step.op == "constant":
                 value = self.constant((float if dtype in dtypes.FLOATS else int)(step.detail), dtype)
+            elif step.op == "bitcast":
+                value = self.builder.bitcast(operands[0], self.type_of(dtype))
             else:
                 source = dtypes.computed_as(np.dtype(formula.steps[step.operands[-1]].dtype))
                 is_cast = step.op == "cast"
@@ -80,8 +82,10 @@ class Emitter(ABC):
         builder, is_float = self.builder, dtype.kind == "f"
         if op in ("add", "sub", "mul") or (op == "div" and is_float):
             return getattr(builder, "f" + op if is_float else op)(*operands)
-        if op in ("div", "mod"):
+        if op in ("div", "mod", "fmod") and not is_float:
             return self._divide(op, dtype, *operands)
+        if op in ("shift_left", "shift_right"):
+            return self._shift(op, dtype, *operands)
         if op in _COMPARISONS:
             return builder.zext(self.compare(_COMPARISONS[op], dtype, *operands), self.type_of(dtypes.BOOL))
         if op in _BITWISE:
@@ -142,8 +146,18 @@ class Emitter(ABC):
         exact = builder.and_(builder.or_(raw, sticky), self.constant(-(1 << 29), dtypes.INT64))
         return builder.fptrunc(builder.bitcast(exact, value.type), self.type_of(dtypes.FLOAT32))
 
+    def _shift(self, op: str, dtype: np.dtype, a: ir.Value, count: ir.Value) -> ir.Value:
+        """Signed integers keep their sign going right. A negative count shifts every bit out, as a large one does."""
+        builder, last = self.builder, self.constant(8 * dtype.itemsize - 1, dtype)
+        fits = builder.icmp_unsigned("<=", count, last)
+        count = builder.select(fits, count, last)
+        if op == "shift_right" and dtype.kind == "i":
+            return builder.ashr(a, count)
+        shifted = (builder.shl if op == "shift_left" else builder.lshr)(a, count)
+        return builder.select(fits, shifted, self.constant(0, dtype))
+
     def _divide(self, op: str, dtype: np.dtype, a: ir.Value, b: ir.Value) -> ir.Value:
-        """Integer "div" truncates and "mod" has the divisor's sign. A zero divisor gives 0, as in NumPy."""
+        """Integer "div" truncates, "mod" has b's sign and "fmod" has a's. A zero divisor gives 0, as in NumPy."""
         builder, signed = self.builder, dtype.kind == "i"
         zero, one = self.constant(0, dtype), self.constant(1, dtype)
         by_zero = self.compare("==", dtype, b, zero)
@@ -157,6 +171,8 @@ class Emitter(ABC):
         if not signed:
             return builder.urem(a, divisor)
         rest = builder.srem(a, divisor)
+        if op == "fmod":
+            return rest
         signs_differ = self.compare("<", dtype, builder.xor(rest, divisor), zero)
         return builder.select(
             builder.and_(signs_differ, self._is_set(rest, dtype)), builder.add(rest, b), rest

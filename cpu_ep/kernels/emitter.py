@@ -7,6 +7,7 @@ import numpy as np
 from llvmlite import ir
 
 from cpu_ep import target
+from cpu_ep.kernels.approximations import APPROXIMATIONS
 from tercet import dtypes
 from tercet.formula_llvm import Emitter, element_type
 
@@ -16,6 +17,8 @@ _INSTRUCTIONS = {
     "floor": "floor",
     "ceil": "ceil",
     "rint": "rint",
+    "trunc": "trunc",
+    "copysign": "copysign",
     "fma": "fmuladd",
 }
 _UINT16, _UINT32 = np.dtype(np.uint16), np.dtype(np.uint32)
@@ -40,41 +43,12 @@ class VectorEmitter(Emitter):
             return self.builder.add(self.builder.mul(*operands[:2]), operands[2])
         if op in _INSTRUCTIONS:
             return self.call(f"llvm.{_INSTRUCTIONS[op]}.{self.suffix(dtype)}", self.type_of(dtype), *operands)
-        if op == "exp" and dtype == dtypes.FLOAT32:
-            return self._exp(*operands)
+        if op in APPROXIMATIONS and dtype == dtypes.FLOAT32:
+            return self.formula(APPROXIMATIONS[op], operands)
         name, element = op + "f" * (dtype == dtypes.FLOAT32), element_type(dtype)
         return self.pack(
             [self.call(name, element, *(self.lane(v, i) for v in operands)) for i in range(self.lanes)]
         )
-
-    def _exp(self, x: ir.Value) -> ir.Value:
-        """2**n * exp(r) with |r| <= ln(2) / 2, within 2 units in the last place."""
-        builder, single = self.builder, dtypes.FLOAT32
-
-        def fma(a: ir.Value, b: ir.Value | float, c: ir.Value | float) -> ir.Value:
-            rest = (
-                self.constant(float(np.float32(v)), single) if isinstance(v, float) else v for v in (b, c)
-            )
-            return self.math("fma", single, a, *rest)
-
-        x = self.extreme(
-            "<", single, self.extreme(">", single, x, self.constant(-104, single)), self.constant(89, single)
-        )
-        # Adding 1.5 * 2**23 leaves the nearest integer in the low bits.
-        shifted = fma(x, 1 / math.log(2), 12582912.0)
-        n = builder.fsub(shifted, self.constant(12582912.0, single))
-        coarse = 0.693359375
-        r = fma(n, coarse - math.log(2), fma(n, -coarse, x))
-        result = self.constant(float(np.float32(1 / 5040)), single)
-        for power in reversed(range(7)):
-            result = fma(result, r, 1 / math.factorial(power))
-        # In two halves, so that results near overflow and subnormal ones come out right.
-        whole = builder.sub(builder.bitcast(shifted, self.type_of(dtypes.INT32)), self._word(0x4B400000))
-        half = builder.ashr(whole, self._word(1))
-        for part in (half, builder.sub(whole, half)):
-            scale = builder.shl(builder.add(part, self._word(127)), self._word(23))
-            result = builder.fmul(result, builder.bitcast(scale, result.type))
-        return result
 
     def extreme(self, symbol: str, dtype: np.dtype, a: ir.Value, b: ir.Value) -> ir.Value:
         if dtype.kind != "f":

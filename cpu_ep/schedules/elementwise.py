@@ -19,7 +19,13 @@ TRANSPOSE_SIDE = 64
 # A square tile must fit in registers.
 MAX_TILE_LANES = 8
 SLOT_STEP = 5
-_COSTLY_STEPS = {"exp": 2, "div": 1, "sqrt": 1, "mod": 10, "log": 20, "tanh": 30, "erf": 30, "pow": 40}
+_COSTLY_STEPS = {
+    **dict.fromkeys(("div", "sqrt"), 1),
+    **dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh", "erf"), 2),
+    **dict.fromkeys(("mod", "fmod"), 10),
+    **dict.fromkeys(("sin", "cos", "tan", "asin", "acos", "atan"), 20),
+    **dict.fromkeys(("sinh", "cosh", "asinh", "acosh", "atanh", "pow"), 40),
+}
 
 
 def access_of(rows: Axis, columns: Axis) -> tuple[str, ...]:

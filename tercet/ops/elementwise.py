@@ -9,10 +9,10 @@ import onnx_ir as ir
 
 from tercet import dtypes
 from tercet.errors import require
-from tercet.formula import Term, apply, maximum, minimum, where
+from tercet.formula import Term, apply, equal, is_nan, maximum, minimum, where
 from tercet.graph.nodes import attributes_of, constant_of, dtype_of, is_used
 from tercet.ops.definition import Call, LayoutRole, operator
-from tercet.ops.trace import Trace
+from tercet.ops.trace import Trace, broadcast_shape
 from tercet.tensor import Tensor
 
 
@@ -30,13 +30,10 @@ def only_types(allowed: tuple[np.dtype, ...], operands: int | None = None) -> Ca
 _TRAITS = {"layout_role": LayoutRole.FOLLOWS, "refuses": only_types(dtypes.ARITHMETIC)}
 
 
-def elementwise(
-    op_type: str, function: Callable[..., Term], since: int = 6, floats_only: bool = False
-) -> None:
+def elementwise(op_type: str, function: Callable[..., Term], since: int = 6) -> None:
     """`function` takes a term for each input, and the attributes by name."""
-    refuses = only_types(dtypes.FLOATS if floats_only else dtypes.ARITHMETIC)
 
-    @operator(op_type, since=since, layout_role=LayoutRole.FOLLOWS, refuses=refuses)
+    @operator(op_type, since=since, **_TRAITS)
     def lower(trace: Trace, call: Call, *operands: Tensor) -> Tensor:
         attributes = {name: value for name, value in call.attributes.items() if not name.startswith("_")}
         return trace.map(functools.partial(function, **attributes), *operands, dtype=call.output_types[0])
@@ -50,6 +47,34 @@ def _sigmoid(x: Term) -> Term:
     return 1 / (1 + apply("exp", -x))
 
 
+def _erf(x: Term) -> Term:
+    return apply("erf", x) if x.dtype in dtypes.FLOATS else apply("erf", x.cast(dtypes.FLOAT64)).cast(x.dtype)
+
+
+def _mod(a: Term, b: Term, fmod: int) -> Term:
+    require(fmod in (0, 1), f"fmod is {fmod}; it can be 0, 1")
+    if fmod or a.dtype not in dtypes.FLOATS:
+        return apply("fmod" if fmod else "mod", a, b)
+    rest = apply("fmod", a, b)
+    return where(equal(rest, 0), apply("copysign", 0, b), where((rest < 0) ^ (b < 0), rest + b, rest))
+
+
+def _shift(x: Term, count: Term, direction: str) -> Term:
+    require(direction in ("LEFT", "RIGHT"), f"direction is {direction!r}; it can be LEFT, RIGHT")
+    return x << count if direction == "LEFT" else x >> count
+
+
+def _is_inf(x: Term, detect_negative: int, detect_positive: int) -> Term:
+    return (equal(x, math.inf) & bool(detect_positive)) | (equal(x, -math.inf) & bool(detect_negative))
+
+
+_IN_C_LIBRARY = (
+    "Abs", "Sqrt", "Exp", "Expm1", "Log", "Log1p", "Floor", "Ceil",
+    "Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh",
+)  # fmt: skip
+for _name in _IN_C_LIBRARY:
+    elementwise(_name, functools.partial(apply, _name.lower()))
+
 elementwise("Add", lambda a, b: a + b, since=7)
 elementwise("Sub", lambda a, b: a - b, since=7)
 elementwise("Mul", lambda a, b: a * b, since=7)
@@ -62,28 +87,26 @@ elementwise("PRelu", lambda x, slope: where(x < 0, x * slope, x), since=7)
 elementwise("Sigmoid", _sigmoid)
 elementwise("HardSigmoid", lambda x, alpha, beta: _clamp(x * alpha + beta, 0, 1))
 elementwise("HardSwish", lambda x: x * _clamp(x * (1 / 6) + 0.5, 0, 1))
-elementwise("Abs", lambda x: apply("abs", x))
-elementwise("Sqrt", lambda x: apply("sqrt", x))
-elementwise("Exp", lambda x: apply("exp", x))
-elementwise("Log", lambda x: apply("log", x))
-elementwise("Tanh", lambda x: apply("tanh", x))
-elementwise("Erf", lambda x: apply("erf", x), floats_only=True)
-elementwise("Floor", lambda x: apply("floor", x))
-elementwise("Ceil", lambda x: apply("ceil", x))
+elementwise("Erf", _erf)
+elementwise("Mod", _mod)
+elementwise("Sign", lambda x: where(x > 0, 1, where(x < 0, -1, x)))
+elementwise("IsNaN", is_nan)
+elementwise("IsInf", _is_inf)
 elementwise("Round", lambda x: apply("rint", x))
-elementwise(
-    "Pow", lambda x, y: apply("pow", x, y.cast(dtypes.computed_as(x.dtype))), since=7, floats_only=True
-)
-elementwise("Equal", lambda a, b: apply("equal", a, b), since=7)
+elementwise("Equal", equal, since=7)
 elementwise("Less", lambda a, b: a < b, since=7)
 elementwise("LessOrEqual", lambda a, b: a <= b)
 elementwise("Greater", lambda a, b: b < a, since=7)
 elementwise("GreaterOrEqual", lambda a, b: b <= a)
-elementwise("And", lambda a, b: apply("and", a, b), since=7)
-elementwise("Or", lambda a, b: apply("or", a, b), since=7)
-elementwise("Xor", lambda a, b: apply("xor", a, b), since=7)
-elementwise("Not", lambda x: apply("xor", x, 1), since=1)
-elementwise("Where", where)
+elementwise("And", lambda a, b: a & b, since=7)
+elementwise("Or", lambda a, b: a | b, since=7)
+elementwise("Xor", lambda a, b: a ^ b, since=7)
+elementwise("Not", lambda x: ~x, since=1)
+elementwise("BitwiseAnd", lambda a, b: a & b)
+elementwise("BitwiseOr", lambda a, b: a | b)
+elementwise("BitwiseXor", lambda a, b: a ^ b)
+elementwise("BitwiseNot", lambda x: ~x)
+elementwise("BitShift", _shift)
 
 _COMBINE = {"Sum": Term.__add__, "Max": maximum, "Min": minimum}
 
@@ -93,8 +116,26 @@ def variadic(trace: Trace, call: Call, *operands: Tensor) -> Tensor:
     return functools.reduce(lambda a, b: trace.map(_COMBINE[call.op_type], a, b), operands)
 
 
-@operator("Cast", since=6, **_TRAITS)
-def cast(trace: Trace, call: Call, x: Tensor) -> Tensor:
+@operator("Mean", since=6, **_TRAITS)
+def mean(trace: Trace, call: Call, first: Tensor, *rest: Tensor) -> Tensor:
+    total, wide = first, dtypes.computed_as(first.dtype)
+    for operand in rest:
+        total = trace.map(Term.__add__, total, operand, dtype=wide)
+    return trace.map(lambda term: term / (1 + len(rest)), total, dtype=first.dtype)
+
+
+@operator("Where", layout_role=LayoutRole.FOLLOWS)
+def select(trace: Trace, call: Call, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype in dtypes.ARITHMETIC:
+        return trace.map(where, condition, a, b, dtype=a.dtype)
+    y = Tensor.empty(broadcast_shape(condition.shape, a.shape, b.shape), a.dtype)
+    condition = condition.unsqueeze(condition.rank) if y.as_bits().rank > y.rank else condition
+    trace.map_into(y.as_bits(), where, condition, a.as_bits(), b.as_bits())
+    return y
+
+
+@operator("Cast", "CastLike", since=6, **_TRAITS)
+def cast(trace: Trace, call: Call, x: Tensor, like: Tensor | None = None) -> Tensor:
     dtype = call.output_types[0]
     return x if x.dtype == dtype else trace.map(lambda term: term.cast(dtype), x, dtype=dtype)
 
