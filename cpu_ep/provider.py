@@ -30,7 +30,7 @@ class CpuProvider(LoweringProvider):
 
     def automatic_layout(self, node: ir.Node) -> Layout | None:
         # With channels last, a convolution's rows of inputs are contiguous.
-        return "NHWC" if node.op_type == "Conv" else None
+        return "NHWC" if node.op_type in ("Conv", "ConvTranspose") else None
 
     def can_fuse(self, product: Product) -> bool:
         return gemm.can_fuse(product)

@@ -6,17 +6,27 @@ from tercet.formula import Term
 from tercet.ops.definition import Call, LayoutRole, operator
 from tercet.ops.trace import Trace, broadcast_shape
 from tercet.ops.window import sliding_window
-from tercet.tensor import Tensor, order_of
+from tercet.tensor import Shape, Tensor, order_of
+
+
+def kernel_of(call: Call, x: Tensor, w: Tensor) -> Shape:
+    require(x.rank == w.rank >= 3, "the input and the weights must have the same rank, at least 3")
+    kernel = w.shape[2:]
+    require(min(kernel) > 0, "the kernel is empty")
+    require(tuple(call.get("kernel_shape") or kernel) == kernel, "kernel_shape is not that of the weights")
+    return kernel
+
+
+def channel_bias(trace: Trace, bias: Tensor, y: Tensor) -> Tensor:
+    require(bias.shape == y.shape[1:2], f"the bias must have shape [{y.shape[1]}]")
+    return trace.reshape(bias, bias.shape + (1,) * (y.rank - 2))
 
 
 @operator("Conv", needs=(primitives.Conv,), layout_role=LayoutRole.SENSITIVE)
 def conv(trace: Trace, call: Call, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
-    groups, layout, kernel = call["group"], call.layout or "NCHW", w.shape[2:]
-    require(x.rank == w.rank >= 3, "the input and the weights must have the same rank, at least 3")
+    groups, layout, kernel = call["group"], call.layout or "NCHW", kernel_of(call, x, w)
     require(groups >= 1 and w.shape[0] % groups == 0, f"{w.shape[0]} filters do not form {groups} groups")
     require(x.shape[1] == w.shape[1] * groups, f"the input must have {w.shape[1] * groups} channels")
-    require(min(kernel) > 0, "the kernel is empty")
-    require(tuple(call.get("kernel_shape") or kernel) == kernel, "kernel_shape is not that of the weights")
     window, extents = sliding_window(call, x.shape[2:], kernel)
     order = order_of(layout, x.rank)
     y = Tensor.empty((x.shape[0], w.shape[0], *extents), x.dtype, order)
@@ -27,8 +37,7 @@ def conv(trace: Trace, call: Call, x: Tensor, w: Tensor, bias: Tensor | None = N
         trace.fill(y)
     if bias is None:
         return y
-    require(bias.shape == w.shape[:1], f"the bias must have shape [{w.shape[0]}]")
-    per_channel = trace.reshape(bias, bias.shape + (1,) * len(kernel))
+    per_channel = channel_bias(trace, bias, y)
     return trace.map_into(Tensor.empty(y.shape, y.dtype, order), lambda a, b: a + b, y, per_channel)
 
 

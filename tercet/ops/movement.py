@@ -1,5 +1,8 @@
 """Operators that copy elements to new places."""
 
+import numpy as np
+
+from tercet.dtypes import INT64
 from tercet.errors import require
 from tercet.ops.definition import Call, LayoutRole, axes_of, axis_of, integers, operator
 from tercet.ops.trace import Trace, leading_order
@@ -97,3 +100,16 @@ def _extend(trace: Trace, mode: str, band: Tensor, axis: int, end: int, extent: 
         source = band.slice(axis, end - 2, count, -1) if mode == "reflect" else band.slice(axis, start, count)
         trace.copy(source, band.slice(axis, end, count))
         end += count
+
+
+@operator("CenterCropPad", layout_role=LayoutRole.FOLLOWS, deciding_inputs=(1,))
+def center_crop_pad(trace: Trace, call: Call, x: Tensor, target: Tensor) -> Tensor:
+    axes, sizes = axes_of(call.get("axes") or range(x.rank), x.rank), integers(target)
+    require(len(sizes) == len(axes), f"shape {sizes} must have {len(axes)} values")
+    require(min(sizes, default=0) >= 0, f"shape {sizes} has a negative dimension")
+    amounts = np.zeros((2, x.rank), INT64)
+    for axis, size in zip(axes, sizes):
+        growth = size - x.shape[axis]
+        begin = growth // 2 if growth > 0 else -(-growth // 2)
+        amounts[:, axis] = begin, growth - begin
+    return pad(trace, call, x, Tensor.constant(amounts))

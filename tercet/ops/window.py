@@ -18,18 +18,28 @@ def per_axis(call: Call, name: str, count: int, least: int) -> Shape:
     return values
 
 
-def sliding_window(call: Call, extents: Shape, kernel: Shape) -> tuple[Window, Shape]:
-    """The window with its padding made explicit, and the output's spatial extents."""
-    rank = len(extents)
+def _declared(call: Call, rank: int) -> tuple[Shape, Shape, Shape, str]:
+    """The strides, dilations, pads and auto_pad."""
     require(1 <= rank <= 3, "the input must have a batch axis, a channel axis and 1 to 3 spatial axes")
     strides, dilations = per_axis(call, "strides", rank, 1), per_axis(call, "dilations", rank, 1)
     pads = per_axis(call, "pads", 2 * rank, 0)
     auto_pad = call["auto_pad"] and call.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+    return strides, dilations, (0,) * 2 * rank if auto_pad == "VALID" else pads, auto_pad
+
+
+def _span(taps: int, dilation: int) -> int:
+    span = (taps - 1) * dilation + 1
+    require(span <= MAX_WINDOW_VALUE, f"the dilated kernel must span at most {MAX_WINDOW_VALUE}")
+    return span
+
+
+def sliding_window(call: Call, extents: Shape, kernel: Shape) -> tuple[Window, Shape]:
+    """The window with its padding made explicit, and the output's spatial extents."""
+    rank = len(extents)
+    strides, dilations, pads, auto_pad = _declared(call, rank)
     begins, ends, outputs = [], [], []
     for axis, (extent, stride) in enumerate(zip(extents, strides)):
-        span = (kernel[axis] - 1) * dilations[axis] + 1
-        require(span <= MAX_WINDOW_VALUE, f"the dilated kernel must span at most {MAX_WINDOW_VALUE}")
-        begin, end = (0, 0) if auto_pad == "VALID" else (pads[axis], pads[rank + axis])
+        span, begin, end = _span(kernel[axis], dilations[axis]), pads[axis], pads[rank + axis]
         if auto_pad.startswith("SAME"):
             count = -(-extent // stride)
             total = max((count - 1) * stride + span - extent, 0)
@@ -44,5 +54,30 @@ def sliding_window(call: Call, extents: Shape, kernel: Shape) -> tuple[Window, S
         require(count > 0 or not extent, f"the kernel {list(kernel)} does not fit in the padded input")
         begins.append(begin)
         ends.append(end)
+        outputs.append(max(count, 0))
+    return Window(kernel, strides, dilations, tuple(begins), tuple(ends)), tuple(outputs)
+
+
+def transposed_window(call: Call, extents: Shape, kernel: Shape) -> tuple[Window, Shape]:
+    """The same for ConvTranspose, whose window slides over its output. An end pad may be negative."""
+    rank = len(extents)
+    strides, dilations, pads, auto_pad = _declared(call, rank)
+    extra = per_axis(call, "output_padding", rank, 0)
+    wanted = tuple(call.get("output_shape") or ())
+    # Some exporters write the batch and the channels too.
+    require(len(wanted) in (0, rank, rank + 2), f"output_shape {list(wanted)} must have {rank} values")
+    if not wanted and auto_pad.startswith("SAME"):
+        wanted = tuple(extent * stride for extent, stride in zip(extents, strides))
+    begins, ends, outputs = [], [], []
+    for axis, (extent, stride) in enumerate(zip(extents, strides)):
+        full = (extent - 1) * stride + _span(kernel[axis], dilations[axis]) + extra[axis]
+        begin, count = pads[axis], full - pads[axis] - pads[rank + axis]
+        if wanted:
+            count = wanted[axis - rank]
+            total = max(full - count, 0)
+            begin = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+        require(count > 0 or not extent, f"the output would have size {count} along axis {axis + 2}")
+        begins.append(begin)
+        ends.append(full - begin - count)
         outputs.append(max(count, 0))
     return Window(kernel, strides, dilations, tuple(begins), tuple(ends)), tuple(outputs)
