@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tercet import dtypes
-from tercet.formula import Term
+from tercet.formula import Term, apply, where
 from tercet.ops.pooling import pool_planes
 from tercet.ops.trace import Trace
 from tercet.primitives import Reduce
@@ -41,6 +41,13 @@ def count_over(x: Tensor, axes: Axes) -> int:
     return math.prod(x.shape[axis] for axis in axes)
 
 
+def around(trace: Trace, x: Tensor, axes: range) -> Tensor:
+    """x as [everything before these axes, the axes, everything after], in row-major order."""
+    return trace.reshape(
+        x, [count_over(x, part) for part in (range(axes.start), axes, range(axes.stop, x.rank))]
+    )
+
+
 def _over(trace: Trace, x: Tensor, axes: Axes, reduce: Callable[[Tensor], Tensor]) -> Tensor:
     """`reduce` takes [outer, n, inner] to [outer, inner]. That is a view if the axes are adjacent in memory."""
     order = x.order
@@ -66,6 +73,17 @@ def pooled(trace: Trace, kind: str, x: Tensor, axes: Axes, p: float = 2.0) -> Te
 def magnitude_sum(trace: Trace, x: Tensor, axes: Axes) -> Tensor:
     """For floats that are never negative, this is the cheapest way to a sum."""
     return pooled(trace, "lp", x, axes, 1.0)
+
+
+def shifted_log_sum_exp(trace: Trace, x: Tensor, top: Tensor, axes: Axes) -> Tensor:
+    """log(sum(exp(x - top))). The terms that are exactly 1 are counted apart, or they would drown small ones."""
+    wide = dtypes.computed_as(x.dtype)
+    small = map_wide(trace, lambda t, m: where(apply("equal", t - m, 0), 0, apply("exp", t - m)), x, top)
+    rest = magnitude_sum(trace, small, axes)
+    ties = magnitude_sum(
+        trace, map_wide(trace, lambda t, m: apply("equal", t - m, 0).cast(wide), x, top), axes
+    )
+    return trace.map(lambda r, n: apply("log1p", r + (n - 1)), rest, ties)
 
 
 def reduced(trace: Trace, kind: Any, x: Tensor, axes: Axes, select_last: bool = False) -> Tensor:

@@ -17,6 +17,7 @@ from tercet.ops.reducing import (
     pooled,
     reduced,
     scalar,
+    shifted_log_sum_exp,
     total,
 )
 from tercet.ops.trace import Trace
@@ -34,8 +35,7 @@ def _log_sum_exp(trace: Trace, x: Tensor, axes: Axes) -> Tensor:
     top = pooled(trace, "max", x, axes)
     # Subtracting an infinite maximum would make NaN of an infinite result.
     shift = trace.map(lambda m: where(apply("abs", m) < math.inf, m, 0), top)
-    sums = magnitude_sum(trace, map_wide(trace, lambda t, m: apply("exp", t - m), x, shift), axes)
-    return trace.map(lambda s, m: apply("log", s) + m, sums, shift)
+    return trace.map(Term.__add__, shifted_log_sum_exp(trace, x, shift, axes), shift)
 
 
 def _integer_mean(trace: Trace, x: Tensor, axes: Axes) -> Tensor:
