@@ -52,8 +52,7 @@ def _attribute_fault(node: ir.Node, schema: onnx.defs.OpSchema) -> str | None:
 
 
 def _allows(formal: onnx.defs.OpSchema.FormalParameter, given: str) -> bool:
-    # Schemas write a map's values without "tensor".
-    return re.sub(r",tensor\((\w+)\)", r", \1", given) in formal.types
+    return given in formal.types
 
 
 def _type_fault(node: ir.Node, schema: onnx.defs.OpSchema) -> str | None:
@@ -109,6 +108,14 @@ def _declared_type(node: ir.Node, schema: onnx.defs.OpSchema, output: int) -> An
     return ir.TensorType(ir.DataType[match[1].upper()]) if match else None
 
 
+def _serialized(attribute: ir.Attr) -> onnx.AttributeProto:
+    if attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype == ir.DataType.STRING:
+        # The IR cannot write strings from an array.
+        tensor = onnx.numpy_helper.from_array(attribute.value.numpy())
+        return onnx.helper.make_attribute(attribute.name, tensor)
+    return ir.serde.serialize_attribute(attribute)
+
+
 def _infer(node: ir.Node, with_shapes: bool) -> dict[str, onnx.TypeProto]:
     names = {value: f"input{position}" for position, value in enumerate(inputs_of(node))}
     schema = schema_of(node)
@@ -118,9 +125,7 @@ def _infer(node: ir.Node, with_shapes: bool) -> dict[str, onnx.TypeProto]:
     proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain)
     proto.input.extend("" if value is None else names[value] for value in node.inputs)
     proto.output.extend(f"output{position}" for position in range(len(node.outputs)))
-    proto.attribute.extend(
-        ir.serde.serialize_attribute(a) for a in node.attributes.values() if a.name[0] != "_"
-    )
+    proto.attribute.extend(_serialized(a) for a in node.attributes.values() if a.name[0] != "_")
     types, data = {}, {}
     for value, name in names.items():
         types[name] = type_to_proto(value.type, value.shape if with_shapes else None)

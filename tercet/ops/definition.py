@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
@@ -141,6 +141,8 @@ class Call:
     # Strings reach a lowering as int64 tensors, and this tells them apart. None for an input that is left out.
     input_types: tuple[np.dtype | None, ...]
     captures: int
+    # A host operator has one Call for all its runs, and may keep here what it works out from the attributes.
+    memo: dict[Any, Any] = field(default_factory=dict, compare=False)
 
     @staticmethod
     def of(node: ir.Node, layout: Layout | None = None) -> Call:
