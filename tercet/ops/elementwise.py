@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from tercet import dtypes
 from tercet.errors import require
-from tercet.formula import Term, apply, equal, is_nan, maximum, minimum, where
-from tercet.graph.nodes import attributes_of, constant_of, dtype_of, is_used
+from tercet.formula import Term, apply, equal, maximum, minimum, where
+from tercet.graph.nodes import attributes_of, dtype_of, is_used
 from tercet.ops.definition import Call, LayoutRole, operator
 from tercet.ops.trace import Trace, broadcast_shape
 from tercet.tensor import Tensor
@@ -47,6 +47,23 @@ def _sigmoid(x: Term) -> Term:
     return 1 / (1 + apply("exp", -x))
 
 
+def _softplus(x: Term) -> Term:
+    return maximum(x, 0) + apply("log1p", apply("exp", -abs(x)))
+
+
+def _gelu(x: Term, approximate: str) -> Term:
+    require(approximate in ("none", "tanh"), f"approximate is {approximate!r}; it can be none, tanh")
+    if approximate == "none":
+        return x * 0.5 * (1 + apply("erf", x * math.sqrt(0.5)))
+    # (1 + tanh(u)) / 2 is sigmoid(2 * u), which is cheaper and does not cancel.
+    return x * _sigmoid(x * (1 + x * x * 0.044715) * math.sqrt(8 / math.pi))
+
+
+def _shrink(x: Term, lambd: float, bias: float) -> Term:
+    real = x if x.dtype in dtypes.FLOATS else x.cast(dtypes.FLOAT64)
+    return where(real < -lambd, real + bias, where(real > lambd, real - bias, 0)).cast(x.dtype)
+
+
 def _erf(x: Term) -> Term:
     return apply("erf", x) if x.dtype in dtypes.FLOATS else apply("erf", x.cast(dtypes.FLOAT64)).cast(x.dtype)
 
@@ -62,10 +79,6 @@ def _mod(a: Term, b: Term, fmod: int) -> Term:
 def _shift(x: Term, count: Term, direction: str) -> Term:
     require(direction in ("LEFT", "RIGHT"), f"direction is {direction!r}; it can be LEFT, RIGHT")
     return x << count if direction == "LEFT" else x >> count
-
-
-def _is_inf(x: Term, detect_negative: int, detect_positive: int) -> Term:
-    return (equal(x, math.inf) & bool(detect_positive)) | (equal(x, -math.inf) & bool(detect_negative))
 
 
 _IN_C_LIBRARY = (
@@ -87,11 +100,19 @@ elementwise("PRelu", lambda x, slope: where(x < 0, x * slope, x), since=7)
 elementwise("Sigmoid", _sigmoid)
 elementwise("HardSigmoid", lambda x, alpha, beta: _clamp(x * alpha + beta, 0, 1))
 elementwise("HardSwish", lambda x: x * _clamp(x * (1 / 6) + 0.5, 0, 1))
+elementwise("ThresholdedRelu", lambda x, alpha: where(x > alpha, x, 0))
+elementwise("Elu", lambda x, alpha: where(x < 0, apply("expm1", x) * alpha, x))
+elementwise("Selu", lambda x, alpha, gamma: where(x < 0, apply("expm1", x) * alpha, x) * gamma)
+elementwise("Celu", lambda x, alpha: where(x < 0, apply("expm1", x / alpha) * alpha, x))
+elementwise("Softplus", _softplus, since=1)
+elementwise("Softsign", lambda x: x / (1 + abs(x)), since=1)
+elementwise("Mish", lambda x: x * apply("tanh", _softplus(x)))
+elementwise("Swish", lambda x, alpha: x * _sigmoid(x * alpha))
+elementwise("Gelu", _gelu)
+elementwise("Shrink", _shrink)
 elementwise("Erf", _erf)
 elementwise("Mod", _mod)
 elementwise("Sign", lambda x: where(x > 0, 1, where(x < 0, -1, x)))
-elementwise("IsNaN", is_nan)
-elementwise("IsInf", _is_inf)
 elementwise("Round", lambda x: apply("rint", x))
 elementwise("Equal", equal, since=7)
 elementwise("Less", lambda a, b: a < b, since=7)
@@ -134,12 +155,6 @@ def select(trace: Trace, call: Call, condition: Tensor, a: Tensor, b: Tensor) ->
     return y
 
 
-@operator("Cast", "CastLike", since=6, **_TRAITS)
-def cast(trace: Trace, call: Call, x: Tensor, like: Tensor | None = None) -> Tensor:
-    dtype = call.output_types[0]
-    return x if x.dtype == dtype else trace.map(lambda term: term.cast(dtype), x, dtype=dtype)
-
-
 @operator("Clip", since=6, **_TRAITS)
 def clip(
     trace: Trace, call: Call, x: Tensor, low: Tensor | None = None, high: Tensor | None = None
@@ -154,16 +169,9 @@ def clip(
 
 
 def _refuses_training(node: ir.Node) -> str | None:
-    flag = node.inputs[2] if node.op_type == "Dropout" and len(node.inputs) > 2 else None
-    is_off = flag is None or ((value := constant_of(flag)) is not None and not value.any())
-    if not is_off or attributes_of(node).get("training_mode") or any(map(is_used, node.outputs[1:])):
+    if attributes_of(node).get("training_mode") or any(map(is_used, node.outputs[1:])):
         return "training mode and its outputs are not supported"
     return None
-
-
-@operator("Dropout", since=7, layout_role=LayoutRole.FOLLOWS, refuses=_refuses_training)
-def dropout(trace: Trace, call: Call, x: Tensor, *_: Tensor | None) -> Tensor:
-    return x
 
 
 @operator("BatchNormalization", since=7, layout_role=LayoutRole.FOLLOWS, refuses=_refuses_training)

@@ -11,7 +11,7 @@ from tercet.ops.trace import Trace
 from tercet.tensor import Tensor
 
 # Longer ranges are the sum of a column of coarse steps and a row of fine ones, which a plan holds cheaply.
-_ROW = 1 << 16
+_ROW = 1 << 12
 
 
 def counting(trace: Trace, count: int) -> Tensor:

@@ -1,7 +1,7 @@
 """Collects the primitives that lowerings emit."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from tercet import dtypes
 from tercet.errors import NodeError
 from tercet.formula import Formula, Term
 from tercet.primitives import Map, Primitive
-from tercet.tensor import Order, Shape, Tensor, dense_strides
+from tercet.tensor import Buffer, Order, Shape, Tensor, dense_strides
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:
@@ -31,12 +31,21 @@ def leading_order(tensors: Sequence[Tensor], rank: int) -> Order | None:
     return max(full, key=lambda tensor: sum(n != 1 for n in tensor.shape)).order if full else None
 
 
+class Derived:
+    """The tensors that lowerings have computed from a model's constants. They outlive each binding."""
+
+    def __init__(self, constants: Iterable[Tensor] = ()) -> None:
+        self.sources: set[Buffer] = {tensor.buffer for tensor in constants}
+        self.tensors: dict[Hashable, Tensor] = {}
+
+
 class Trace:
-    def __init__(self, evaluate: Callable[[list[Primitive]], None]) -> None:
+    def __init__(self, evaluate: Callable[[list[Primitive]], None], derived: Derived | None = None) -> None:
         self.primitives: list[Primitive] = []
         # The label of the node that is being lowered.
         self.node = ""
         self._evaluate = evaluate
+        self._derived = derived or Derived()
         self._relaid: dict[tuple[Tensor, Shape], Tensor] = {}
 
     @contextlib.contextmanager
@@ -47,6 +56,20 @@ class Trace:
         if wanted and self.primitives[start:]:
             self._evaluate(self.primitives[start:])
             del self.primitives[start:]
+
+    def once(self, name: Hashable, compute: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+        """`compute(*operands)`, kept for every later binding if the operands are constants of the model.
+
+        `name` must tell apart all that could be computed from the same operands.
+        """
+        derived, key = self._derived, (name, *operands)
+        if not all(operand.buffer in derived.sources for operand in operands):
+            return compute(*operands)
+        if key not in derived.tensors:
+            with self.on_host(True):
+                result = compute(*operands)
+            derived.tensors[key] = result
+        return derived.tensors[key]
 
     def emit(self, primitive: Primitive) -> None:
         if all(tensor.size for tensor in primitive.writes()):

@@ -13,6 +13,7 @@ from tercet import registry
 from tercet.errors import InputError, NodeError
 from tercet.graph.nodes import constant_of, dtype_of
 from tercet.ops import Call, Trace, definition_of
+from tercet.ops.trace import Derived
 from tercet.plan.strings import StringTable, stored_as
 from tercet.primitives import Primitive
 from tercet.provider import Region
@@ -42,6 +43,7 @@ class Binder:
             for value in node.inputs
             if value is not None and (array := constant_of(value)) is not None
         }
+        self._derived = Derived(self._constants.values())
 
     def bind(self, arrays: Sequence[Any]) -> Program:
         """Raises InputError, naming the node, if the nodes cannot take inputs like these."""
@@ -51,7 +53,7 @@ class Binder:
         for value, array in zip(region.inputs, arrays):
             if value in region.deciding_inputs:
                 tensors[value] = Tensor.constant(np.array(array))
-        trace = Trace(_evaluate_on_host)
+        trace = Trace(_evaluate_on_host, self._derived)
         for node in region.nodes:
             self._lower(trace, node, tensors)
         taken = {tensor.buffer for tensor in inputs}
