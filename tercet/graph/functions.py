@@ -7,7 +7,15 @@ import onnx
 import onnx_ir as ir
 
 from tercet.errors import ModelError, NodeError
-from tercet.graph.nodes import label_of, schema_of, set_source, source_of
+from tercet.graph.nodes import (
+    bodies_of,
+    capture_count,
+    label_of,
+    own_inputs,
+    schema_of,
+    set_source,
+    source_of,
+)
 from tercet.graph.scopes import close_bodies
 from tercet.graph.types import type_to_proto
 from tercet.ops.definition import EXPANSIONS, name_of
@@ -79,13 +87,14 @@ _ANY_TYPE_IDENTITY = 25
 def _operator_body(node: ir.Node) -> ir.Function:
     schema = schema_of(node)
     assert schema is not None
-    names = [f"input{position}" if value else "" for position, value in enumerate(node.inputs)]
+    names = [f"input{position}" if value else "" for position, value in enumerate(own_inputs(node))]
+    captures = _open_bodies(node)
     call = onnx.NodeProto(op_type=node.op_type, domain=node.domain, input=names)
     call.output.extend(f"output{i}" if value.name else "" for i, value in enumerate(node.outputs))
     call.attribute.extend(ir.serde.serialize_attribute(attribute) for attribute in node.attributes.values())
     defaults = [a.default_value for a in schema.attributes.values() if a.default_value.type]
     call.attribute.extend(default for default in defaults if default.name not in node.attributes)
-    types = [type_to_proto(v.type, v.shape) if v else onnx.TypeProto() for v in node.inputs]
+    types = [type_to_proto(v.type, v.shape) if v else onnx.TypeProto() for v in own_inputs(node)]
     try:
         if name_of(node) in EXPANSIONS:
             proto = onnx.parser.parse_function(EXPANSIONS[name_of(node)](node))
@@ -104,10 +113,29 @@ def _operator_body(node: ir.Node) -> ir.Function:
         raise ModelError(f"{label_of(node)}: its attributes or input types are not valid")
     proto.attribute_proto.extend(defaults)
     del proto.attribute[:]
+    proto.input.extend(captures)
+    # A body declares the optional outputs that it was not asked to compute. Nothing reads them.
+    asked = [name for name, given in zip(proto.output, call.output) if given]
+    proto.output[:] = [name if name in asked else asked[0] for name in proto.output]
     function = ir.serde.deserialize_function(proto)
+    # FlexAttention's body imports no version of ONNX's own domain, and holds the nodes of its graph attributes.
+    opsets = {
+        "": onnx.defs.onnx_opset_version() if node.domain else node.version,
+        **{inner.domain: inner.version for body in bodies_of(node) for inner in body},
+        **function.opset_imports,
+    }
     for inner in function.all_nodes():
-        inner.version = function.opset_imports.get(inner.domain, node.version)
+        inner.version = opsets.get(inner.domain, node.version)
     return function
+
+
+def _open_bodies(node: ir.Node) -> list[str]:
+    """Makes what the node's graphs capture free names again, for its function to take as further inputs."""
+    names = [f"tercet_capture{position}" for position in range(capture_count(node))]
+    for body in bodies_of(node):
+        for name in reversed(names):
+            body.inputs.pop().name = name
+    return names
 
 
 def _serialized_body(schema: Any, opset: int, call: onnx.NodeProto, types: list[onnx.TypeProto]) -> bytes:

@@ -3,13 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
 from tercet import dtypes
 from tercet.errors import require
-from tercet.formula import Term, apply, where
+from tercet.formula import Term, where
 from tercet.graph.nodes import attributes_of, is_used, schema_of
 from tercet.ops.definition import Call, expansion, operator
 from tercet.ops.dense import multiply
@@ -100,9 +99,7 @@ def _penalties(trace: Trace, call: Call, mask: Tensor, batch: int, length: int, 
         return trace.map(lambda low, *terms: where(is_kept(*terms), 0, low), value, *operands)
 
     if mask.shape in ((batch, total), (batch, length, total)):
-        return penalty(
-            lambda m: apply("less", 0, m), (mask.unsqueeze(1) if mask.rank == 2 else mask).unsqueeze(1)
-        )
+        return penalty(lambda m: m > 0, (mask.unsqueeze(1) if mask.rank == 2 else mask).unsqueeze(1))
     if mask.shape in ((batch, 1), (1, 1)):
         # It moves all of a row's scores alike.
         return None
@@ -116,7 +113,7 @@ def _penalties(trace: Trace, call: Call, mask: Tensor, batch: int, length: int, 
         mask.slice(0, batch, batch) if mask.size > batch else scalar(0, mask.dtype).broadcast_to((batch,))
     )
     return penalty(
-        lambda i, start, end: apply("and", start.cast(i.dtype) <= i, i < end.cast(i.dtype)),
+        lambda i, start, end: (start.cast(i.dtype) <= i) & (i < end.cast(i.dtype)),
         counting(total),
         *(trace.reshape(bound, (batch, 1, 1, 1)) for bound in (starts, ends)),
     )
@@ -141,7 +138,7 @@ def _attend(
         if addend:
             scores = trace.map(Term.__add__, scores, addend.broadcast_to(scores.shape))
     if call["unidirectional"] and length > 1:
-        newest = Tensor.constant(np.arange(past_length, past_length + length, dtype=dtypes.INT64)[:, None])
+        newest = counting(past_length + length, trailing_axes=1).slice(0, past_length, length)
         scores = trace.map(
             lambda s, key, last: where(key <= last, s, -math.inf), scores, counting(total), newest
         )

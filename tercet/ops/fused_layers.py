@@ -6,7 +6,7 @@ from onnx.defs import OpSchema
 
 from tercet import dtypes
 from tercet.errors import require
-from tercet.formula import Term, apply, where
+from tercet.formula import Term, equal, where
 from tercet.ops.definition import Call, LayoutRole, operator
 from tercet.ops.dense import matmul
 from tercet.ops.gathers import take
@@ -137,7 +137,7 @@ def embed_layer_normalization(
     y, _ = normalized(trace, call, moments(trace, call, summed, [2]), gamma, beta)
     lengths = scalar(0, dtypes.INT32).broadcast_to((batch,))
     if mask and call.wants(1):
-        ones = trace.map(lambda m: apply("equal", m, 1).cast(dtypes.FLOAT32), mask, dtype=dtypes.FLOAT32)
+        ones = trace.map(lambda m: equal(m, 1).cast(dtypes.FLOAT32), mask, dtype=dtypes.FLOAT32)
         lengths = magnitude_sum(trace, ones, [1]).select(1, 0)
     return as_outputs(trace, call, y, lengths, summed)
 

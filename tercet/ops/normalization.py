@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from tercet import dtypes
 from tercet.errors import require
-from tercet.formula import Term, apply, where
+from tercet.formula import Term, apply, equal, where
 from tercet.graph.nodes import attributes_of, is_used
 from tercet.ops.definition import Call, LayoutRole, axes_of, axis_of, operator
 from tercet.ops.reducing import Axes, converted, count_over, pooled, scalar, widened
@@ -150,7 +150,7 @@ def lp_normalization(trace: Trace, call: Call, x: Tensor) -> Tensor:
     norm = pooled(
         trace, "lp", widened(trace, x), [axis_of(call["axis"], x.rank)], float(call.choice("p", 2, 1))
     )
-    return trace.map(lambda t, r: where(apply("equal", r, 0), 0, t / r), x, norm)
+    return trace.map(lambda t, r: where(equal(r, 0), 0, t / r), x, norm)
 
 
 @operator("LRN", **_TRAITS)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tercet import dtypes
-from tercet.formula import Term, apply, where
+from tercet.formula import Term, apply, equal, where
 from tercet.ops.pooling import pool_planes
 from tercet.ops.trace import Trace
 from tercet.primitives import Reduce
@@ -78,11 +78,9 @@ def magnitude_sum(trace: Trace, x: Tensor, axes: Axes) -> Tensor:
 def shifted_log_sum_exp(trace: Trace, x: Tensor, top: Tensor, axes: Axes) -> Tensor:
     """log(sum(exp(x - top))). The terms that are exactly 1 are counted apart, or they would drown small ones."""
     wide = dtypes.computed_as(x.dtype)
-    small = map_wide(trace, lambda t, m: where(apply("equal", t - m, 0), 0, apply("exp", t - m)), x, top)
+    small = map_wide(trace, lambda t, m: where(equal(t - m, 0), 0, apply("exp", t - m)), x, top)
     rest = magnitude_sum(trace, small, axes)
-    ties = magnitude_sum(
-        trace, map_wide(trace, lambda t, m: apply("equal", t - m, 0).cast(wide), x, top), axes
-    )
+    ties = magnitude_sum(trace, map_wide(trace, lambda t, m: equal(t - m, 0).cast(wide), x, top), axes)
     return trace.map(lambda r, n: apply("log1p", r + (n - 1)), rest, ties)
 
 

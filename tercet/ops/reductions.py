@@ -34,12 +34,12 @@ def _float_min(trace: Trace, x: Tensor, axes: Axes) -> Tensor:
 def _log_sum_exp(trace: Trace, x: Tensor, axes: Axes) -> Tensor:
     top = pooled(trace, "max", x, axes)
     # Subtracting an infinite maximum would make NaN of an infinite result.
-    shift = trace.map(lambda m: where(apply("abs", m) < math.inf, m, 0), top)
+    shift = trace.map(lambda m: where(abs(m) < math.inf, m, 0), top)
     return trace.map(Term.__add__, shifted_log_sum_exp(trace, x, shift, axes), shift)
 
 
 def _integer_mean(trace: Trace, x: Tensor, axes: Axes) -> Tensor:
-    wide = dtypes.INT64 if x.dtype.kind == "i" else dtypes.bits_of(dtypes.INT64)
+    wide = dtypes.INT64 if x.dtype.kind == "i" else dtypes.UINT64
     sums = total(trace, converted(trace, x, wide), axes)
     return trace.map(Term.__truediv__, sums, scalar(count_over(x, axes), wide))
 
@@ -69,7 +69,7 @@ _OF_OTHERS: dict[str, Reduction] = {
     "ReduceMax": lambda trace, x, axes: reduced(trace, "max", x, axes),
     "ReduceMin": lambda trace, x, axes: reduced(trace, "min", x, axes),
     "ReduceProd": lambda trace, x, axes: reduced(trace, "prod", x, axes),
-    "ReduceL1": lambda trace, x, axes: total(trace, trace.map(lambda t: apply("abs", t), x), axes),
+    "ReduceL1": lambda trace, x, axes: total(trace, trace.map(Term.__abs__, x), axes),
     "ReduceSumSquare": lambda trace, x, axes: total(trace, _squares(trace, x), axes),
     **{name: _through_float64(_OF_FLOATS[name]) for name in ("ReduceL2", "ReduceLogSum", "ReduceLogSumExp")},
 }

@@ -42,7 +42,7 @@ _IMPORTS = '<domain: "tercet", opset_import: ["" : 28, "tercet" : 1]>'
 def count_non_zero(trace: Trace, call: Call, x: Tensor) -> list[Tensor]:
     if x.dtype.kind == "c":
         parts = (x.components().select(x.rank, part) for part in range(2))
-        mask = trace.map(lambda a, b: apply("or", a.cast(BOOL), b.cast(BOOL)), *parts, dtype=BOOL)
+        mask = trace.map(lambda a, b: a.cast(BOOL) | b.cast(BOOL), *parts, dtype=BOOL)
     else:
         mask = converted(trace, x, BOOL)
     return [mask, total(trace, converted(trace, mask, INT64), range(x.rank)).view((), ())]

@@ -1,6 +1,6 @@
 """Softmax, LogSoftmax and Hardmax."""
 
-from tercet.formula import Term, apply
+from tercet.formula import Term, apply, equal
 from tercet.ops.definition import Call, LayoutRole, axis_of, operator
 from tercet.ops.gathers import counting
 from tercet.ops.reducing import Axes, around, magnitude_sum, map_wide, pooled, reduced, shifted_log_sum_exp
@@ -38,5 +38,5 @@ def hardmax(trace: Trace, call: Call, x: Tensor) -> Tensor:
         return x
     flat = around(trace, x, _axes(call, x))
     best, positions = reduced(trace, "argmax", flat, [1]), counting(flat.shape[1], trailing_axes=1)
-    y = trace.map(lambda a, b: apply("equal", a, b).cast(x.dtype), best, positions, dtype=x.dtype)
+    y = trace.map(lambda a, b: equal(a, b).cast(x.dtype), best, positions, dtype=x.dtype)
     return trace.reshape(y, x.shape)
