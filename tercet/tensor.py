@@ -19,6 +19,8 @@ Order = tuple[int, ...]
 Layout = Literal["NCHW", "NHWC"]
 
 MAX_BYTES = 1 << 46
+# NumPy's limit.
+MAX_RANK = 64
 
 
 def order_of(layout: Layout | None, rank: int) -> Order:

@@ -14,7 +14,7 @@ from tercet.ops.definition import Call, LayoutRole, operator
 from tercet.ops.dense import channel_bias, kernel_of
 from tercet.ops.trace import Trace
 from tercet.ops.weights import converted
-from tercet.ops.window import transposed_window
+from tercet.ops.window import refuses_high_rank, transposed_window
 from tercet.primitives import Window
 from tercet.tensor import Layout, Tensor, order_of
 
@@ -74,7 +74,9 @@ def _convolve(
     return y
 
 
-@operator("ConvTranspose", needs=(primitives.Conv,), layout_role=LayoutRole.SENSITIVE)
+@operator(
+    "ConvTranspose", needs=(primitives.Conv,), layout_role=LayoutRole.SENSITIVE, refuses=refuses_high_rank
+)
 def conv_transpose(trace: Trace, call: Call, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
     groups, layout, kernel = call["group"], call.layout or "NCHW", kernel_of(call, x, w)
     require(x.shape[1] == w.shape[0], f"the input must have {w.shape[0]} channels")

@@ -5,7 +5,7 @@ from tercet.errors import require
 from tercet.formula import Term
 from tercet.ops.definition import Call, LayoutRole, operator
 from tercet.ops.trace import Trace, broadcast_shape
-from tercet.ops.window import sliding_window
+from tercet.ops.window import refuses_high_rank, sliding_window
 from tercet.tensor import Shape, Tensor, order_of
 
 
@@ -22,7 +22,7 @@ def channel_bias(trace: Trace, bias: Tensor, y: Tensor) -> Tensor:
     return trace.reshape(bias, bias.shape + (1,) * (y.rank - 2))
 
 
-@operator("Conv", needs=(primitives.Conv,), layout_role=LayoutRole.SENSITIVE)
+@operator("Conv", needs=(primitives.Conv,), layout_role=LayoutRole.SENSITIVE, refuses=refuses_high_rank)
 def conv(trace: Trace, call: Call, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
     groups, layout, kernel = call["group"], call.layout or "NCHW", kernel_of(call, x, w)
     require(groups >= 1 and w.shape[0] % groups == 0, f"{w.shape[0]} filters do not form {groups} groups")

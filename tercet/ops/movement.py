@@ -15,11 +15,13 @@ def _with_extent(x: Tensor, axis: int, extent: int) -> tuple[int, ...]:
 
 @operator("Concat", since=4, layout_role=LayoutRole.FOLLOWS)
 def concat(trace: Trace, call: Call, *parts: Tensor) -> Tensor:
+    axis = axis_of(call["axis"], parts[0].rank)
+    require(len({part.rank for part in parts}) == 1, "the inputs must have the same rank")
+    # An input that adds nothing may have any other extents: exporters start lists and caches with such.
+    parts = tuple(part for part in parts if part.shape[axis]) or parts[:1]
     first = parts[0]
-    axis = axis_of(call["axis"], first.rank)
-    for part in parts:
-        agrees = part.rank == first.rank and _with_extent(part, axis, 0) == _with_extent(first, axis, 0)
-        require(agrees, f"the inputs may differ only along axis {axis}")
+    agree = all(_with_extent(part, axis, 0) == _with_extent(first, axis, 0) for part in parts)
+    require(agree, f"the inputs may differ only along axis {axis}")
     shape = _with_extent(first, axis, sum(part.shape[axis] for part in parts))
     y = Tensor.empty(shape, first.dtype, leading_order(parts, first.rank))
     start = 0

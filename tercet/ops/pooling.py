@@ -7,7 +7,7 @@ from tercet import dtypes
 from tercet.errors import require
 from tercet.ops.definition import Call, LayoutRole, operator
 from tercet.ops.trace import Trace
-from tercet.ops.window import per_axis, sliding_window
+from tercet.ops.window import per_axis, refuses_high_rank, sliding_window
 from tercet.primitives import Pool, Window
 from tercet.tensor import Layout, Tensor, order_of
 
@@ -24,7 +24,7 @@ def _fill_empty(trace: Trace, kind: str, y: Tensor) -> None:
     trace.fill(y, dtypes.lowest(y.dtype) if kind == "max" else 0)
 
 
-@operator(*_KINDS, layout_role=LayoutRole.SENSITIVE)
+@operator(*_KINDS, layout_role=LayoutRole.SENSITIVE, refuses=refuses_high_rank)
 def pool(trace: Trace, call: Call, x: Tensor) -> list[Tensor]:
     kind, layout = _KINDS[call.op_type], call.layout or "NCHW"
     require(call.get("kernel_shape"), "attribute kernel_shape is missing")

@@ -226,7 +226,8 @@ def recurrent(
             states = new
         for output, state in enumerate(states, 1):
             if call.wants(output):
-                trace.copy(state, final[output - 1].select(0, side))
+                target = final[output - 1].select(0, side)
+                trace.copy(state, target) if steps else trace.fill(target)
 
     # A sequence of length 0 ends in a state of zeros, as in ONNX Runtime.
     y = _result(trace, history, dtype, clock.slice(0, 0, steps), lengths) if call.wants(0) else history

@@ -21,9 +21,11 @@ _TRANSFORMATIONS = (
     "tf_half_pixel_for_nn",
     "tf_crop_and_resize",
 )
+# A coordinate this close to a half is one that float32 rounded away from it.
+_TIE = 1e-6
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5 - _TIE),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5 + _TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -99,8 +101,10 @@ def coordinates(call: Call, axis: ResizedAxis, dtype: np.dtype = FLOAT32) -> np.
         return positions
     if mode == "align_corners":
         return positions * (inputs - 1) / (outputs - 1)
-    offset = inputs / 2 * (1 - outputs / (scale * inputs)) if mode == "half_pixel_symmetric" else 0
-    return offset + (positions + 0.5) / scale - 0.5
+    if mode == "half_pixel_symmetric":
+        offset = inputs / 2 * (1 - outputs / (scale * inputs))
+        return (offset + (positions.astype(np.float64) + 0.5) / scale - 0.5).astype(dtype)
+    return (positions + 0.5) / scale - 0.5
 
 
 def _inside(places: np.ndarray, axis: ResizedAxis) -> np.ndarray:

@@ -45,7 +45,7 @@ def reshape(trace: Trace, call: Call, x: Tensor, target: Tensor) -> Tensor:
         require(0 not in shape, cause)
         shape[shape.index(-1)] = x.size // -math.prod(shape)
     require(math.prod(shape) == x.size, cause)
-    return trace.reshape(x, shape)
+    return trace.reshape(x, shape) if x.size else Tensor.empty(shape, x.dtype)
 
 
 @operator("Flatten")
@@ -104,6 +104,7 @@ def slice_(trace: Trace, call: Call, x: Tensor, *bounds: Tensor | None) -> Tenso
 def split(trace: Trace, call: Call, x: Tensor, sizes: Tensor | None = None) -> list[Tensor]:
     axis, parts = axis_of(call["axis"], x.rank), len(call.output_types)
     extent = x.shape[axis]
+    require(call.get("num_outputs", parts) == parts, f"num_outputs must be {parts}, the number of outputs")
     counts = (integers(sizes) if sizes else None) or call.get("split")
     if not counts:
         require(

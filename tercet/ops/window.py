@@ -1,12 +1,21 @@
 """The geometry of a sliding window, shared by pooling and convolution."""
 
+import onnx_ir as ir
+
 from tercet.errors import require
+from tercet.graph.nodes import rank_of
 from tercet.ops.definition import Call
 from tercet.primitives import Window
 from tercet.tensor import Shape
 
 # Keeps every coordinate that a kernel forms well inside 32 bits, unless the tensor itself is that large.
 MAX_WINDOW_VALUE = 1 << 28
+
+
+def refuses_high_rank(node: ir.Node) -> str | None:
+    assert node.inputs[0] is not None
+    rank = rank_of(node.inputs[0]) or 0
+    return f"{node.op_type} over more than 3 spatial axes is not supported" if rank > 5 else None
 
 
 def per_axis(call: Call, name: str, count: int, least: int) -> Shape:

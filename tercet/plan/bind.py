@@ -10,14 +10,14 @@ import numpy as np
 import onnx_ir as ir
 
 from tercet import registry
-from tercet.errors import InputError, NodeError
+from tercet.errors import InputError, NodeError, require
 from tercet.graph.nodes import constant_of, dtype_of
 from tercet.ops import Call, Trace, definition_of
 from tercet.ops.trace import Derived
 from tercet.plan.strings import StringTable, stored_as
 from tercet.primitives import Primitive
 from tercet.provider import Region
-from tercet.tensor import Buffer, Tensor
+from tercet.tensor import MAX_RANK, Buffer, Tensor
 
 
 @dataclass
@@ -72,11 +72,13 @@ class Binder:
         trace.node = call.label
         try:
             with trace.on_host(node in self._region.shape_nodes):
-                results = lower(trace, call, *operands)
+                lowered = lower(trace, call, *operands)
+            results = [lowered] if isinstance(lowered, Tensor) else lowered
+            require(all(t.rank <= MAX_RANK for t in results), f"a tensor can have at most {MAX_RANK} axes")
         except NodeError as error:
             shapes = ", ".join(str(list(operand.shape)) for operand in operands if operand)
             raise InputError(f"{call.label}: {error} (its inputs have shapes {shapes})") from None
-        tensors.update(zip(node.outputs, [results] if isinstance(results, Tensor) else results))
+        tensors.update(zip(node.outputs, results))
 
 
 def _as_output(trace: Trace, tensor: Tensor, taken: set[Buffer]) -> Tensor:
