@@ -36,11 +36,13 @@ def run(proto, feeds, provider="cpu", **options):
     return session(proto, provider, **options).run(None, feeds)
 
 
-def run_ort(proto, feeds):
+def run_ort(proto, feeds, optimize=True):
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     source = proto.SerializeToString() if isinstance(proto, onnx.ModelProto) else proto
     return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"]).run(None, feeds)
 

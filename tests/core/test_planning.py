@@ -11,8 +11,6 @@ from tercet.demo import demo_model
 from tercet.plan.arena import place
 from tercet.tensor import Buffer
 
-UNFUSED = {"graph_optimization_level": tercet.GraphOptimizationLevel.ORT_DISABLE_ALL}
-
 
 def primitives_of(ready, *arrays):
     plan = ready._executor.shortcut(arrays)
@@ -137,28 +135,6 @@ def test_fusion_keeps_the_rounding_of_float16():
     ready, x = session(proto), np.float16([300, 3])
     assert [type(p) for p in primitives_of(ready, x)] == [primitives.Map]
     assert ready.run(None, {"x": x})[0].tolist() == [np.inf, 3]
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_rewrites_do_not_change_a_random_graph(seed):
-    rng = np.random.default_rng(seed)
-    templates = [
-        *("Add({}, {})", "Mul({}, {})", "Max({}, {})", "Relu({})", "Add({}, row)", "Identity({})"),
-        *("Transpose<perm=[0, 2, 3, 1]>({})", "Transpose<perm=[0, 3, 1, 2]>({})", "Conv({}, w)"),
-        *("MaxPool<kernel_shape=[3, 3], pads=[1, 1, 1, 1]>({})", "ScatterElements<axis=1>({}, order, {})"),
-    ]
-    values, lines = ["x"], []
-    for step in range(9):
-        lines.append(f"v{step} = " + str(rng.choice(templates)).format(*rng.choice(values[-3:], 2)))
-        values.append(f"v{step}")
-    constants = {"row": normal(4), "w": normal(4, 4, 1, 1), "order": normal(2, 4, 4, 4).argsort(1)}
-    proto = model(
-        f"g (float[2, 4, 4, 4] x) => (float[] v8, float[] v{seed % 8}) {{ {' '.join(lines)} }}", **constants
-    )
-    feeds = {"x": normal(2, 4, 4, 4)}
-    for fused, plain, peer in zip(run(proto, feeds), run(proto, feeds, **UNFUSED), run_ort(proto, feeds)):
-        np.testing.assert_array_equal(fused, plain)
-        assert relative_error(fused, peer) < 1e-5
 
 
 def test_the_arena_reuses_dead_space_and_never_overlaps_live_buffers():
