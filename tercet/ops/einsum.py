@@ -12,7 +12,7 @@ from tercet.formula import Term
 from tercet.ops.definition import Call, operator
 from tercet.ops.dense import multiply
 from tercet.ops.elementwise import only_types
-from tercet.ops.reducing import converted, total, widened
+from tercet.ops.reducing import as_type, total, widened
 from tercet.ops.trace import Trace
 from tercet.primitives import MatMul, Pool, Reduce
 from tercet.tensor import Tensor
@@ -116,7 +116,7 @@ def _contract(
 def einsum(trace: Trace, call: Call, *inputs: Tensor) -> Tensor:
     terms, output = _parse(call["equation"], [x.rank for x in inputs])
     if inputs[0].dtype in dtypes.INTEGERS and inputs[0].dtype.itemsize < 4:
-        inputs = tuple(converted(trace, x, dtypes.INT32) for x in inputs)
+        inputs = tuple(as_type(trace, x, dtypes.INT32) for x in inputs)
     elif len(inputs) > 2:
         inputs = tuple(widened(trace, x) for x in inputs)
     result, *rest = operands = [_without_units(_diagonal(*pair)) for pair in zip(inputs, terms)]
@@ -130,4 +130,4 @@ def einsum(trace: Trace, call: Call, *inputs: Tensor) -> Tensor:
         result = _contract(
             trace, result, operand, set(output).union(*(later.labels for later in rest)), sizes
         )
-    return converted(trace, _summed(trace, result, output).arranged(output), call.output_types[0])
+    return as_type(trace, _summed(trace, result, output).arranged(output), call.output_types[0])

@@ -194,15 +194,9 @@ def attention(trace: Trace, call: Call, x: Tensor, weights: Tensor, *rest: Tenso
 def quantized_attention(node: ir.Node) -> str:
     given = attributes_of(node)
     passed = ", ".join(f"{name}: {type(given[name]).__name__} = @{name}" for name in _SELF)
-    return f"""<domain: "tercet", opset_import: ["" : 21, "tercet" : 1]>
+    return f"""<domain: "tercet", opset_import: ["com.microsoft" : 1, "tercet" : 1]>
     QAttention(x, w, bias, x_scale, w_scale, mask, x_zero, w_zero, past) => (y, present) {{
-        product = MatMulInteger(x, w, x_zero, w_zero)
-        sums = Cast<to = 1>(product)
-        x_step = Cast<to = 1>(x_scale)
-        w_step = Cast<to = 1>(w_scale)
-        step = Mul(x_step, w_step)
-        scaled = Mul(sums, step)
-        qkv = CastLike(scaled, bias)
+        qkv = com.microsoft.MatMulIntegerToFloat(x, w, x_scale, w_scale, x_zero, w_zero)
         y, present = {_PROJECTED}<{passed}>(qkv, bias, mask, past)
     }}"""
 

@@ -6,10 +6,10 @@ from onnx.defs import OpSchema
 
 from tercet import dtypes
 from tercet.errors import require
-from tercet.formula import Term, equal, where
+from tercet.formula import Term, equal
 from tercet.ops.definition import Call, LayoutRole, operator
 from tercet.ops.dense import matmul
-from tercet.ops.gathers import take
+from tercet.ops.gathers import from_start, take
 from tercet.ops.normalization import as_outputs, moments, normalized
 from tercet.ops.reducing import magnitude_sum, map_wide, scalar
 from tercet.ops.schemas import declare
@@ -91,12 +91,7 @@ def skip_rms_normalization(
 
 
 def _look_up(trace: Trace, table: Tensor, ids: Tensor) -> Tensor:
-    # A negative id must not count from the end, so it is moved out of reach.
-    size = scalar(table.shape[0], dtypes.INT64)
-    moved = trace.map(
-        lambda i, n: where(i < 0, i.cast(n.dtype) - n, i.cast(n.dtype)), ids, size, dtype=dtypes.INT64
-    )
-    return take(trace, table, moved)
+    return take(trace, table, from_start(trace, ids, table.shape[0]))
 
 
 @operator(_EMBED, needs=(Gather, Pool))

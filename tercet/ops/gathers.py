@@ -101,14 +101,17 @@ def gather_nd(trace: Trace, call: Call, x: Tensor, indices: Tensor) -> Tensor:
     return _take_points(trace, x, [*(shape[axis:] for axis in range(batch)), *given], shape)
 
 
+def from_start(trace: Trace, indices: Tensor, extent: int) -> Tensor:
+    """Indices as int64. A negative one must not count from the end, so it is moved out of reach."""
+    limit = Tensor.constant(np.array(extent, INT64))
+    return trace.map(
+        lambda n, size: where(n < 0, n.cast(INT64) - size, n.cast(INT64)), indices, limit, dtype=INT64
+    )
+
+
 def checked_lengths(trace: Trace, lengths: Tensor, steps: int) -> Tensor:
     """Sequence lengths as int64. One outside [0, steps] is an error."""
-    # A negative length must not count from the end, so it is moved out of reach.
-    limit = Tensor.constant(np.array(steps + 1, INT64))
-    moved = trace.map(
-        lambda n, size: where(n < 0, n.cast(INT64) - size, n.cast(INT64)), lengths, limit, dtype=INT64
-    )
-    return checked(trace, moved, steps + 1)
+    return checked(trace, from_start(trace, lengths, steps + 1), steps + 1)
 
 
 @operator("ReverseSequence", needs=GATHERS)

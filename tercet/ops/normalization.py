@@ -10,7 +10,7 @@ from tercet.errors import require
 from tercet.formula import Term, apply, equal, where
 from tercet.graph.nodes import attributes_of, is_used
 from tercet.ops.definition import Call, LayoutRole, axes_of, axis_of, operator
-from tercet.ops.reducing import Axes, converted, count_over, pooled, scalar, widened
+from tercet.ops.reducing import Axes, as_type, count_over, pooled, scalar, widened
 from tercet.ops.schemas import declare
 from tercet.ops.trace import Trace
 from tercet.ops.window import MAX_WINDOW_VALUE
@@ -31,7 +31,7 @@ class Moments(NamedTuple):
 def moments(trace: Trace, call: Call, x: Tensor, axes: Axes, centred: bool = True) -> Moments:
     """Two passes, because a mean of squares less a squared mean cancels. Not `centred`, the mean is 0."""
     is_double = call.get("stash_type") == ir.DataType.DOUBLE
-    x = converted(trace, x, dtypes.FLOAT64) if is_double else widened(trace, x)
+    x = as_type(trace, x, dtypes.FLOAT64) if is_double else widened(trace, x)
     mean = pooled(trace, "average", x, axes) if centred else scalar(0, x.dtype)
     deviations = trace.map(Term.__sub__, x, mean) if centred else x
     norm, count = pooled(trace, "lp", deviations, axes), scalar(count_over(x, axes), x.dtype)
@@ -56,7 +56,7 @@ def normalized(
 def as_outputs(trace: Trace, call: Call, *results: Tensor) -> list[Tensor]:
     """Each result in its output's type. Those that nothing reads cost nothing more."""
     return [
-        converted(trace, result, dtype) if call.wants(position) else result
+        as_type(trace, result, dtype) if call.wants(position) else result
         for position, (result, dtype) in enumerate(zip(results, call.output_types))
     ]
 

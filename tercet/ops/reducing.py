@@ -24,12 +24,12 @@ def scalar(value: float, dtype: np.dtype) -> Tensor:
     return Tensor.constant(np.array(value, dtype))
 
 
-def converted(trace: Trace, x: Tensor, dtype: np.dtype) -> Tensor:
+def as_type(trace: Trace, x: Tensor, dtype: np.dtype) -> Tensor:
     return x if x.dtype == dtype else trace.map(lambda term: term.cast(dtype), x, dtype=dtype)
 
 
 def widened(trace: Trace, x: Tensor) -> Tensor:
-    return converted(trace, x, dtypes.computed_as(x.dtype))
+    return as_type(trace, x, dtypes.computed_as(x.dtype))
 
 
 def map_wide(trace: Trace, function: Callable[..., Term], x: Tensor, *others: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from tercet.ops.definition import Call, axes_of, axis_of, integers, operator
 from tercet.ops.elementwise import only_types
 from tercet.ops.reducing import (
     Axes,
-    converted,
+    as_type,
     count_over,
     magnitude_sum,
     map_wide,
@@ -40,7 +40,7 @@ def _log_sum_exp(trace: Trace, x: Tensor, axes: Axes) -> Tensor:
 
 def _integer_mean(trace: Trace, x: Tensor, axes: Axes) -> Tensor:
     wide = dtypes.INT64 if x.dtype.kind == "i" else dtypes.UINT64
-    sums = total(trace, converted(trace, x, wide), axes)
+    sums = total(trace, as_type(trace, x, wide), axes)
     return trace.map(Term.__truediv__, sums, scalar(count_over(x, axes), wide))
 
 
@@ -49,7 +49,7 @@ def _squares(trace: Trace, x: Tensor) -> Tensor:
 
 
 def _through_float64(reduction: Reduction) -> Reduction:
-    return lambda trace, x, axes: reduction(trace, converted(trace, x, dtypes.FLOAT64), axes)
+    return lambda trace, x, axes: reduction(trace, as_type(trace, x, dtypes.FLOAT64), axes)
 
 
 _OF_FLOATS: dict[str, Reduction] = {
@@ -85,7 +85,7 @@ def _define(reductions: dict[str, Reduction], types: tuple, needs: tuple[type[Pr
         given = integers(axes) if axes else call.get("axes")
         chosen = axes_of(given or ([] if call.get("noop_with_empty_axes") else range(x.rank)), x.rank)
         y = reductions[call.op_type](trace, x, chosen)
-        return _as_asked(call, converted(trace, y, x.dtype), chosen)
+        return _as_asked(call, as_type(trace, y, x.dtype), chosen)
 
 
 _define(_OF_FLOATS, dtypes.FLOATS, (Pool,))

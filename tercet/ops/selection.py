@@ -10,7 +10,7 @@ from tercet.errors import require
 from tercet.formula import apply
 from tercet.graph.nodes import attributes_of, dtype_of
 from tercet.ops.definition import Call, axis_of, expansion, integers, operator
-from tercet.ops.reducing import converted, count_over, scalar, total
+from tercet.ops.reducing import as_type, count_over, scalar, total
 from tercet.ops.schemas import declare
 from tercet.ops.trace import Trace
 from tercet.tensor import Tensor
@@ -44,8 +44,8 @@ def count_non_zero(trace: Trace, call: Call, x: Tensor) -> list[Tensor]:
         parts = (x.components().select(x.rank, part) for part in range(2))
         mask = trace.map(lambda a, b: a.cast(BOOL) | b.cast(BOOL), *parts, dtype=BOOL)
     else:
-        mask = converted(trace, x, BOOL)
-    return [mask, total(trace, converted(trace, mask, INT64), range(x.rank)).view((), ())]
+        mask = as_type(trace, x, BOOL)
+    return [mask, total(trace, as_type(trace, mask, INT64), range(x.rank)).view((), ())]
 
 
 @operator(_LOCATE, deciding_inputs=(1,), needs=(primitives.Find,))
