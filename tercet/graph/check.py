@@ -14,6 +14,12 @@ from tercet.graph.types import type_from_proto, type_name, type_to_proto
 
 # Shape inference reads small constants, such as a Reshape's target.
 _MAX_INFERENCE_CONSTANT = 64
+_INFERENCE_FAULTS = (
+    onnx.shape_inference.InferenceError,
+    onnx.checker.ValidationError,
+    ValueError,
+    RuntimeError,
+)
 
 
 def check_node(node: ir.Node) -> None:
@@ -75,11 +81,11 @@ def infer_outputs(node: ir.Node) -> None:
     """
     try:
         inferred = _infer(node, with_shapes=True)
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError):
+    except _INFERENCE_FAULTS:
         # ONNX refuses some geometry that is settled here. Real faults are named when binding.
         try:
             inferred = _infer(node, with_shapes=False)
-        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError) as error:
+        except _INFERENCE_FAULTS as error:
             raise ModelError(f"{label_of(node)}: {printable(str(error).strip())}") from None
     schema = schema_of(node)
     assert schema is not None

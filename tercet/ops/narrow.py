@@ -106,6 +106,10 @@ def encode(x: Term, dtype: np.dtype, saturate: bool = True, round_mode: str = "u
     if dtype in dtypes.ARITHMETIC:
         return x.cast(dtype)
     if dtype in INTEGERS:
+        if x.dtype in dtypes.FLOATS:
+            # ONNX leaves a float that is out of range undefined. ml_dtypes makes it 0.
+            limits = ml_dtypes.iinfo(dtype)
+            x = where((x > limits.min - 1) & (x < limits.max + 1), x, 0)
         return x.cast(UINT8) & ((1 << width_of(dtype)) - 1)
     if dtype == E8M0:
         return _encode_power(x.cast(FLOAT64), saturate, round_mode).cast(UINT8)

@@ -144,9 +144,9 @@ def random_key(call: Call) -> int:
     """With a seed, every session yields the same series of keys."""
     if not call["seed"]:
         return secrets.randbits(64)
-    if "series" not in call.attributes:
-        call.attributes.setdefault("series", random.Random(call["seed"]))
-    return call["series"].getrandbits(64)
+    if "series" not in call.memo:
+        call.memo.setdefault("series", random.Random(call["seed"]))
+    return call.memo["series"].getrandbits(64)
 
 
 def _mixed(state: Term) -> Term:

@@ -38,7 +38,7 @@ def range_(trace: Trace, call: Call, *bounds: Tensor) -> Tensor:
         require(math.isfinite(steps), "start, limit and delta must be finite")
         count = math.ceil(steps)
     else:
-        count = -((start - limit) // delta)
+        count = -int((start - limit) // delta)
     indices = counting(trace, max(count, 0))
     if indices.is_constant:
         return Tensor.constant((start + indices.array() * delta).astype(dtype))

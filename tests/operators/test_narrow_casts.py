@@ -84,8 +84,8 @@ def test_powers_of_two(mode, saturate):
 
 
 @pytest.mark.parametrize("name", INTEGERS)
-def test_integers_wrap(name):
-    x = np.arange(-300, 300, dtype=np.int32)
+@pytest.mark.parametrize("x", [np.arange(-300, 300, dtype=np.int32), boundaries()], ids=["int", "float"])
+def test_integers_wrap_and_floats_truncate(name, x):
     np.testing.assert_array_equal(cast(x, name).view(np.uint8), x.astype(name).view(np.uint8))
 
 

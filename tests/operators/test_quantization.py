@@ -166,6 +166,17 @@ def test_matmul_n_bits(bits, zeros, provider):
     assert support.relative_error(*results) < 1e-5
 
 
+@pytest.mark.parametrize("constant", [[], [0]])
+def test_packed_blocks_as_weights_and_as_inputs(constant):
+    steps, values = np.float16([[0.5], [-2]]), codes(np.int8, 2, 32)
+    packed = np.hstack([steps.view(np.uint8), values.view(np.uint8)]).reshape(-1)
+    call = 'DequantizePacked <format = "gguf:q8_0", shape = [2, 32]>'
+    actual = run_node(call, packed, output=np.float32, opset=29, constant=constant)
+    assert_identical(actual, steps.astype(np.float32) * values)
+    with pytest.raises(tercet.Error, match="68"):
+        run_node(call, packed[1:], output=np.float32, opset=29, constant=constant)
+
+
 X = support.normal(4, 6)
 BYTES = codes(np.uint8, 4, 4)
 

@@ -85,3 +85,11 @@ def test_the_mask_has_the_input_type_before_opset_10():
     proto = support.model("g (float[n] x) => (float[n] y, float[n] m) { y, m = Dropout(x) }", 9)
     mask = support.run(proto, {"x": support.normal(3)})[1]
     assert (mask.dtype, mask.tolist()) == (np.float32, [1, 1, 1])
+
+
+@pytest.mark.parametrize(
+    ("attributes", "cause"), [("shape = [-1]", "negative"), ("shape = [2], dtype = 99", "99")]
+)
+def test_faults_are_named(attributes, cause):
+    with pytest.raises(tercet.Error, match=cause):
+        run_node(f"RandomNormal <{attributes}>", output=np.float32)
