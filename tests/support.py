@@ -36,7 +36,7 @@ def run(proto, feeds, provider="cpu", **options):
     return session(proto, provider, **options).run(None, feeds)
 
 
-def run_ort(proto, feeds, optimize=True):
+def ort_session(proto, optimize=True):
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -44,7 +44,11 @@ def run_ort(proto, feeds, optimize=True):
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     source = proto.SerializeToString() if isinstance(proto, onnx.ModelProto) else proto
-    return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"]).run(None, feeds)
+    return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+
+
+def run_ort(proto, feeds, optimize=True):
+    return ort_session(proto, optimize).run(None, feeds)
 
 
 def normal(*shape, dtype=np.float32, seed=0):

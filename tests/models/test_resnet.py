@@ -1,11 +1,10 @@
-"""Real models against ONNX Runtime. Run scripts/fetch_models, then pytest -m models."""
+"""ResNet-50 against ONNX Runtime, on every provider."""
 
 import functools
-import os
-from pathlib import Path
 
 import pytest
 import support
+from model_support import path_of
 
 from tercet import registry
 
@@ -27,14 +26,6 @@ CASES = [
         for layout in support.LAYOUTS
     ),
 ]
-
-
-def path_of(name):
-    cache = Path(os.environ.get("TERCET_MODEL_DIR") or "~/.cache/tercet-models").expanduser()
-    path = cache / name / "model.onnx"
-    if not path.is_file():
-        pytest.fail(f"{path} is missing; run scripts/fetch_models {name}", pytrace=False)
-    return str(path)
 
 
 def images(batch):
