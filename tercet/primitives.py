@@ -83,11 +83,11 @@ class Pool(Primitive):
     max: NaN propagates. The index is that of the first NaN, or else of the first largest tap, in row-major
     window order: (n * C + c) * plane size + the position in the plane, column-major if `column_major`.
     average: divides by the number of taps in the input, or in the padded input if `count_padding`.
-    lp: (sum |x| ** p) ** (1 / p).
+    lp: (sum |x| ** p) ** (1 / p). sum: only over whole planes, for the Reduce operators.
     A window with no tap in the input gives `dtypes.lowest` and index -1 for max, and 0 for the others.
     """
 
-    kind: Literal["max", "average", "lp"]
+    kind: Literal["max", "average", "lp", "sum"]
     layout: Layout
     window: Window
     x: Tensor

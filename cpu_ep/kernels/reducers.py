@@ -38,8 +38,8 @@ def _divide(total: Vector, divisor: Any) -> Vector:
 def reducer(kind: str, p: float, dtype: np.dtype) -> Reducer:
     if kind == "max":
         return Reducer(dtypes.lowest(dtype), unchanged, maximum, unchanged)
-    if kind == "average":
-        return Reducer(0.0, unchanged, _add, _divide)
+    if kind in ("average", "sum"):
+        return Reducer(0, unchanged, _add, _divide if kind == "average" else unchanged)
     whole = int(p) if p == int(p) and p <= _MAX_MULTIPLIED_EXPONENT else 0
 
     @helper

@@ -18,10 +18,9 @@ def schedule(reduce: Reduce, context: Context) -> list[Launch]:
     if kind == "prod":
         return [_running("prod", x, y.unsqueeze(1), only_last=True)]
     if kind in ("sum", "max"):
-        # Unsigned integers are their own magnitudes, and wrap just as signed ones do.
         window = Window(x.shape[1:2], (1,), (1,), (0,), (0,))
         planes, results = x.permute((0, 2, 1)), y.unsqueeze(2)
-        whole = Pool(reduce.node, "max" if kind == "max" else "lp", "NHWC", window, planes, results, p=1.0)
+        whole = Pool(reduce.node, "max" if kind == "max" else "sum", "NHWC", window, planes, results)
         return pool.schedule(whole, context)
     if kind == "min":
         return [_extremes(x, y, Tensor.empty(y.shape, INT64), largest=False, select_last=False)]

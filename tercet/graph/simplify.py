@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from tercet import registry
 from tercet.errors import InputError, ModelError, UnsupportedError
+from tercet.graph import idioms
 from tercet.graph.check import check_node, infer_outputs
 from tercet.graph.functions import Functions, has_body
 from tercet.graph.nodes import (
@@ -44,13 +45,13 @@ class _Simplifier:
         self._functions = functions
         self.removed: dict[ir.Node, str] = {}
 
-    def remove_unused(self, graph: ir.Graph) -> None:
+    def remove_unused(self, graph: ir.Graph, reason: str = "no output depends on it") -> None:
         for node in reversed(graph):
             if any(map(is_used, node.outputs)):
                 for body in bodies_of(node):
-                    self.remove_unused(body)
+                    self.remove_unused(body, reason)
             else:
-                self.removed.setdefault(source_of(node), "no output depends on it")
+                self.removed.setdefault(source_of(node), reason)
                 graph.remove(node, safe=True)
 
     def check_supported(self, graph: ir.Graph) -> None:
@@ -76,10 +77,15 @@ class _Simplifier:
             node = pending.pop()
             if self._functions.own(node) is not None or not self._resolve(node):
                 pending += reversed(self._functions.expand(node))
+            elif replacement := idioms.log_sum_exp(node):
+                graph.insert_after(node, replacement)
+                node.outputs[0].replace_all_uses_with(replacement.outputs[0], replace_graph_outputs=True)
+                graph.remove(node, safe=True)
+                pending.append(replacement)
             elif results := [_constant_value(node)] if node.op_type == "Constant" else _fold(node):
                 self.removed[source_of(node)] = "folded into a constant"
                 _replace_with_constants(graph, node, results)
-        self.remove_unused(graph)
+        self.remove_unused(graph, "not needed once the graph is simplified")
 
     def _resolve(self, node: ir.Node) -> bool:
         """Check the node, type its outputs and choose its definition. False if it has only a function body."""

@@ -104,20 +104,6 @@ def reduced(trace: Trace, kind: Any, x: Tensor, axes: Axes, select_last: bool = 
 
 def total(trace: Trace, x: Tensor, axes: Axes) -> Tensor:
     """The sum, as `dtypes.computed_as` says. It needs `Pool` for floats and `Reduce` for integers."""
-    count, wide = count_over(x, axes), dtypes.computed_as(x.dtype)
-    if count == 1:
-        return widened(trace, x)
-    if x.dtype not in dtypes.FLOATS:
-        return reduced(trace, "sum", x, axes)
-    # A mean times its count is exact only for a power of two, and a sum of whole numbers must be whole.
-    length = 1 << max(count - 1, 0).bit_length()
-
-    def mean(grouped: Tensor) -> Tensor:
-        if length == count and x.dtype == wide:
-            return _pool(trace, "average", grouped)
-        padded = Tensor.empty((grouped.shape[0], length, grouped.shape[2]), wide)
-        trace.copy(grouped, padded.slice(1, 0, count))
-        trace.fill(padded.slice(1, count, length - count))
-        return _pool(trace, "average", padded)
-
-    return trace.map(Term.__mul__, _over(trace, x, axes, mean), scalar(length, wide))
+    if x.dtype in dtypes.FLOATS:
+        return pooled(trace, "sum", widened(trace, x), axes)
+    return reduced(trace, "sum", x, axes) if count_over(x, axes) != 1 else x
