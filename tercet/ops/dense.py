@@ -62,10 +62,11 @@ def matmul(trace: Trace, call: Call, a: Tensor, b: Tensor) -> Tensor:
 
 @operator("Gemm", needs=(primitives.MatMul,), since=7)
 def gemm(trace: Trace, call: Call, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
-    require(a.rank == b.rank == 2, "A and B must be matrices")
-    y = multiply(
-        trace, a.permute((1, 0)) if call["transA"] else a, b.permute((1, 0)) if call["transB"] else b
-    )
+    require(b.rank == 2, "B must be a matrix")
+    require(a.rank == 2 or call.version >= 29, "A must be a matrix before opset 29")
+    if call["transA"] and a.rank >= 2:
+        a = a.permute((*range(a.rank - 2), a.rank - 1, a.rank - 2))
+    y = matmul(trace, call, a, b.permute((1, 0)) if call["transB"] else b)
     alpha, beta = call["alpha"], call["beta"]
     is_whole = float(alpha).is_integer() and float(beta).is_integer()
     wide = dtypes.computed_as(y.dtype) if y.dtype in dtypes.FLOATS or is_whole else dtypes.FLOAT64
