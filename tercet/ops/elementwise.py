@@ -28,10 +28,13 @@ def only_types(allowed: tuple[np.dtype, ...], operands: int | None = None) -> Ca
 
 
 _TRAITS = {"layout_role": LayoutRole.FOLLOWS, "refuses": only_types(dtypes.ARITHMETIC)}
+# By operator, for those that name one as their activation.
+FUNCTIONS: dict[str, Callable[..., Term]] = {}
 
 
 def elementwise(op_type: str, function: Callable[..., Term], since: int = 6) -> None:
     """`function` takes a term for each input, and the attributes by name."""
+    FUNCTIONS[op_type] = function
 
     @operator(op_type, since=since, **_TRAITS)
     def lower(trace: Trace, call: Call, *operands: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from tercet.errors import require
 from tercet.formula import Term, apply, maximum, minimum, where
 from tercet.ops.definition import Call, integers, operator
 from tercet.ops.dense import multiply
+from tercet.ops.elementwise import FUNCTIONS
 from tercet.ops.gathers import checked_lengths, counting
 from tercet.ops.trace import Trace
 from tercet.ops.weights import converted
@@ -21,19 +22,15 @@ from tercet.tensor import Shape, Tensor
 
 Activation = Callable[[Term], Term]
 
-# Each function, with the defaults of the alpha and beta that it takes.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Term], tuple[float, ...]]] = {
-    "relu": (lambda x: maximum(x, 0), ()),
-    "tanh": (lambda x: apply("tanh", x), ()),
-    "sigmoid": (lambda x: 1 / (1 + apply("exp", -x)), ()),
-    "softsign": (lambda x: x / (1 + apply("abs", x)), ()),
-    "softplus": (lambda x: maximum(x, 0) + apply("log", 1 + apply("exp", -apply("abs", x))), ()),
-    "leakyrelu": (lambda alpha, x: where(x < 0, x * alpha, x), (0.01,)),
-    "thresholdedrelu": (lambda alpha, x: where(x < alpha, 0, x), (1.0,)),
-    "elu": (lambda alpha, x: where(x < 0, (apply("exp", x) - 1) * alpha, x), (1.0,)),
-    "affine": (lambda alpha, beta, x: x * alpha + beta, (1.0, 0.0)),
-    "scaledtanh": (lambda alpha, beta, x: apply("tanh", x * beta) * alpha, (1.0, 1.0)),
-    "hardsigmoid": (lambda alpha, beta, x: minimum(maximum(x * alpha + beta, 0), 1), (0.2, 0.5)),
+# Each function, with the defaults of the parameters that it takes.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Term], dict[str, float]]] = {
+    **{name.lower(): (FUNCTIONS[name], {}) for name in ("Relu", "Tanh", "Sigmoid", "Softsign", "Softplus")},
+    "leakyrelu": (FUNCTIONS["LeakyRelu"], {"alpha": 0.01}),
+    "thresholdedrelu": (FUNCTIONS["ThresholdedRelu"], {"alpha": 1.0}),
+    "elu": (FUNCTIONS["Elu"], {"alpha": 1.0}),
+    "hardsigmoid": (FUNCTIONS["HardSigmoid"], {"alpha": 0.2, "beta": 0.5}),
+    "affine": (lambda x, alpha, beta: x * alpha + beta, {"alpha": 1.0, "beta": 0.0}),
+    "scaledtanh": (lambda x, alpha, beta: apply("tanh", x * beta) * alpha, {"alpha": 1.0, "beta": 1.0}),
 }
 
 
@@ -45,12 +42,13 @@ def _activations(call: Call, defaults: Sequence[str], directions: int) -> Iterat
     require(
         len(names) in (each * directions, each * 2), f"activations must list {each * directions} functions"
     )
-    parameters = [iter(call.get(name) or ()) for name in ("activation_alpha", "activation_beta")]
+    given = {key: iter(call.get(f"activation_{key}") or ()) for key in ("alpha", "beta")}
     functions: list[Activation] = []
     for name in names:
         require(name.lower() in _ACTIVATIONS, f"{name!r} is not an activation function")
         function, fallbacks = _ACTIVATIONS[name.lower()]
-        functions.append(partial(function, *map(next, parameters, fallbacks)))
+        parameters = {key: next(given[key], fallback) for key, fallback in fallbacks.items()}
+        functions.append(partial(function, **parameters))
     return (functions[first : first + each] for first in range(0, each * directions, each))
 
 
