@@ -34,8 +34,11 @@ QUAD = 4
 def _cubic_weights(fraction: Any) -> Any:
     tap = lane_numbers(4)
     distance = where(tap < 2, fraction + (1 - tap), (tap - 1) - fraction)
-    near = ((CUBIC_A + 2) * distance - (CUBIC_A + 3)) * distance * distance + 1
-    far = ((CUBIC_A * distance - 5 * CUBIC_A) * distance + 8 * CUBIC_A) * distance - 4 * CUBIC_A
+    # Rounded as on the CPU: a float64 image would show the difference in a float32 grid's weights.
+    near = rounded_product(CUBIC_A + 2, distance) - (CUBIC_A + 3)
+    near = rounded_product(near * distance, distance) + 1
+    far = rounded_product(CUBIC_A, distance) - 5 * CUBIC_A
+    far = rounded_product(rounded_product(far, distance) + 8 * CUBIC_A, distance) - 4 * CUBIC_A
     return where((tap == 1) | (tap == 2), near, far)
 
 

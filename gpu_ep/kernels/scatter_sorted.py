@@ -26,16 +26,16 @@ def list_entries(depth: int) -> Callable[..., None]:
     return kernel
 
 
-def fold(reduction: str, lanes: int, depth: int, chunk: int) -> Callable[..., None]:
+def fold(reduction: str, lanes: int, depth: int) -> Callable[..., None]:
     """A thread totals the runs of equal keys in a chunk of the list, for one pack of the slice.
 
     A run ends in only one chunk, whose thread combines its part into y. The part before a chunk's end is
     carried to a shorter list for the next launch, so skewed indices make no thread work longer.
     """
-    combine = COMBINE[reduction]
+    combine, with_next = COMBINE[reduction], depth + 1
 
     def kernel(
-        entries: Any, values: Any, slices: Any, slots: Any, y: Any, carried: Any, partials: Any
+        entries: Any, values: Any, slices: Any, slots: Any, y: Any, carried: Any, partials: Any, chunk: Any
     ) -> None:
         number, pack = divmod(thread_index(), slices.packs)
         if number >= carried.count:
@@ -48,7 +48,7 @@ def fold(reduction: str, lanes: int, depth: int, chunk: int) -> Callable[..., No
             slots.count,
         )
         for first in range(number * chunk, min(number * chunk + chunk, entries.count), depth):
-            ahead = first + lane_numbers(depth + 1)
+            ahead = first + lane_numbers(with_next)
             keys = where(ahead <= last, index(gather(entries.keys, min(ahead, last))), slots.count)
             packs = load_each(
                 source, index(gather(entries.sources, min(first + lane_numbers(depth), last))), lanes

@@ -23,6 +23,7 @@ from gpu_ep.kernels.packs import across, gather, lane_numbers
 from gpu_ep.steps import THREADS, WARP
 
 DIGITS, WARPS = THREADS, THREADS // WARP
+TALLIES = WARPS * DIGITS
 
 
 @device_function
@@ -55,7 +56,7 @@ def count(turns: int) -> Callable[..., None]:
     """A thread looks at `turns` keys, and writes the tile's count of one digit."""
 
     def kernel(entries: Any, shift: Any, counts: Any) -> None:
-        tallies, digit = shared("int32", WARPS * DIGITS), thread_in_block()
+        tallies, digit = shared("int32", TALLIES), thread_in_block()
         _rank_in_warp(entries, shift, tallies, turns)
         counts[block_index() * DIGITS + digit] = across(
             "add", gather(tallies, lane_numbers(WARPS) * DIGITS + digit)
@@ -99,7 +100,7 @@ def place(turns: int) -> Callable[..., None]:
 
     def kernel(entries: Any, shift: Any, counts: Any, tiles: Any, moved: Any) -> None:
         tallies, starts, sums = (
-            shared("int32", WARPS * DIGITS),
+            shared("int32", TALLIES),
             shared("int64", DIGITS),
             shared("int64", WARPS),
         )

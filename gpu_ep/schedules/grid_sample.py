@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from gpu_ep.schedules.context import Context, widest_pack
-from gpu_ep.steps import THREADS, WARP, Divisor, Kernel, Launch, Step, ceil_div
+from gpu_ep.steps import SECTOR_BYTES, THREADS, WARP, Divisor, Kernel, Launch, Step, ceil_div
 from tercet import dtypes
 from tercet.primitives import GridSample
 
@@ -47,7 +47,9 @@ def schedule(primitive: GridSample, context: Context) -> list[Step]:
     turns = min(max(pixels * packs // (BLOCKS_PER_SM * context.sm_count * THREADS), 1), MAX_TURNS)
     if channels_last:
         # Tiles start on a sector of y and of the grid.
-        least = max(WARP // math.gcd(WARP, channels * y.dtype.itemsize), 8)
+        least = SECTOR_BYTES // math.gcd(
+            SECTOR_BYTES, channels * y.dtype.itemsize, rank * grid.dtype.itemsize
+        )
         tile, groups = min(max(_power_of_two_within(turns * THREADS // packs), least), capacity), 1
     else:
         tile, groups = capacity, ceil_div(packs, turns * THREADS // capacity)

@@ -62,7 +62,7 @@ def schedule(scatter: Scatter, context: Context) -> list[Step]:
     if reduction == "none":
         return _last_wins(ranked, context)
     if is_ordered or (dtype.itemsize == 1 and _whole(scatter.y).size > WIDENED_SHARE * positions.count):
-        return in_sorted_order(packed, reduction)
+        return in_sorted_order(packed, reduction, context)
     return _with_atomics(positions, scatter, context)
 
 

@@ -2,13 +2,15 @@
 
 from typing import NamedTuple
 
+from gpu_ep.schedules.context import Context
 from gpu_ep.schedules.scatter_positions import DEPTH, Axis, Positions, integer_for, size_of
 from gpu_ep.schedules.sort import Entries, sort
 from gpu_ep.steps import Divisor, Kernel, Launch, Step, View, ceil_div
 from tercet.tensor import Tensor, collapse, dense_strides
 
-# Entries that one thread totals. Each launch leaves a list this many times shorter.
-CHUNK = 32
+# Entries that one thread totals: the larger number if the GPU is full even so. Each launch leaves a list
+# this many times shorter.
+SHORT_CHUNK, LONG_CHUNK, THREADS_PER_SM = 8, 32, 1024
 
 
 class Slices(NamedTuple):
@@ -27,7 +29,7 @@ class Slots(NamedTuple):
     strides: tuple[int, ...]
 
 
-def in_sorted_order(positions: Positions, reduction: str) -> list[Step]:
+def in_sorted_order(positions: Positions, reduction: str, context: Context) -> list[Step]:
     indexed, updates, lanes = positions.of_indices(), positions.updates, positions.lanes
     largest = max(positions.slots, positions.count * lanes, updates.buffer.nbytes // updates.dtype.itemsize)
     dtype = integer_for(largest)
@@ -43,13 +45,24 @@ def in_sorted_order(positions: Positions, reduction: str) -> list[Step]:
     extents, (strides,) = collapse(*zip(*positions.slot_axes))
     slots = Slots(positions.slots, tuple(map(Divisor, extents[1:])), strides or (0,))
     values = View(updates, tuple(axis.update for axis in axes))
-    fold = Kernel.of("scatter_sorted", "fold", reduction=reduction, lanes=lanes, depth=DEPTH, chunk=CHUNK)
+    fold = Kernel.of("scatter_sorted", "fold", reduction=reduction, lanes=lanes, depth=DEPTH)
     while True:
-        carried = Entries.empty(ceil_div(entries.count, CHUNK), dtype)
+        fills_gpu = entries.count * packs >= LONG_CHUNK * THREADS_PER_SM * context.sm_count
+        chunk = LONG_CHUNK if fills_gpu else SHORT_CHUNK
+        carried = Entries.empty(ceil_div(entries.count, chunk), dtype)
         partials = Tensor.empty((carried.count, packs * lanes), updates.dtype)
         steps.append(
             Launch.over(
-                carried.count * packs, fold, entries, values, slices, slots, positions.y, carried, partials
+                carried.count * packs,
+                fold,
+                entries,
+                values,
+                slices,
+                slots,
+                positions.y,
+                carried,
+                partials,
+                chunk,
             )
         )
         if carried.count == 1:
