@@ -27,7 +27,7 @@ class ResidentRun:
         if len(regions) != 1 or not isinstance(regions[0][0].provider, CudaProvider):
             raise UnsupportedError("only a model that runs as one CUDA region can be timed on the device")
         ((region, plans),) = regions
-        arrays = dict(zip(session._feeds.values, session._feeds.arrays(feeds)))
+        arrays = dict(zip(session._executor.inputs, session._feeds.arrays(feeds)))
         inputs = [arrays[value] for value in region.inputs]
         assert isinstance(plans, PlanCache)
         plan = plans.plan_for(inputs)

@@ -14,7 +14,7 @@ from tercet.provider import CompiledRegion, Region
 
 class Executor:
     def __init__(self, graph: ir.Graph, regions: Sequence[Region], is_body: bool) -> None:
-        self._inputs = list(graph.inputs) if is_body else [v for v in graph.inputs if not v.is_initializer()]
+        self.inputs = list(graph.inputs) if is_body else [v for v in graph.inputs if not v.is_initializer()]
         self._outputs = outputs = list(graph.outputs)
         self._constants = {value: constant_of(value) for value in outputs if value.const_value is not None}
         self.compiled = [(region, region.provider.compile(region)) for region in regions]
@@ -37,7 +37,7 @@ class Executor:
         ]
 
     def __call__(self, arrays: Sequence[Any]) -> list[Any]:
-        values = dict(zip(self._inputs, arrays))
+        values = dict(zip(self.inputs, arrays))
         values.update(self._constants)
         for region, run in self.compiled:
             values.update(zip(region.outputs, run([values[value] for value in region.inputs])))
@@ -52,7 +52,7 @@ class Executor:
         """The quickest way to run inputs of these shapes: the plan itself, if it is the whole graph."""
         if len(self.compiled) == 1 and not self._to_copy:
             region, run = self.compiled[0]
-            if (region.inputs, region.outputs) == (self._inputs, self._outputs):
+            if (region.inputs, region.outputs) == (self.inputs, self._outputs):
                 is_fixed = isinstance(run, PlanCache) and not run.depends_on_values
                 return run.plan_for(arrays) if is_fixed else run  # type: ignore[attr-defined]
         return self

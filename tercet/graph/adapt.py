@@ -8,18 +8,17 @@ import numpy as np
 import onnx
 
 from tercet.errors import ModelError
-from tercet.graph.types import holds_map, type_from_proto
+from tercet.graph.types import holds_map
 
 # The doc string of a node that is not the user's.
 PLUMBING = "tercet: plumbing"
 MAX_SPARSE_ELEMENTS = 1 << 29
 
 
-def adapted(model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[Any, Any]]:
-    """The model, or a changed copy of it, and the types of its inputs that hold maps."""
+def adapted(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model, or a changed copy of it."""
     if not any(map(_needs_adapting, _graphs(model))):
-        return model, {}
-    types = {value.name: type_from_proto(value.type) for value in model.graph.input if holds_map(value.type)}
+        return model
     model = onnx.ModelProto.FromString(model.SerializeToString())
     for graph in list(_graphs(model)):
         for value in _map_values(graph):
@@ -32,7 +31,7 @@ def adapted(model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[Any, Any]]:
             name = f"{value.name} (returned {position})"
             graph.node.append(onnx.helper.make_node("Identity", [value.name], [name], doc_string=PLUMBING))
             value.name = name
-    return model, types
+    return model
 
 
 def _graphs(model: onnx.ModelProto) -> Iterator[onnx.GraphProto]:

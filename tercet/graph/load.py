@@ -12,6 +12,7 @@ from tercet.errors import ModelError, UnsupportedError
 from tercet.graph.adapt import adapted
 from tercet.graph.external_data import ExternalFiles
 from tercet.graph.nodes import array_of, label_of, set_constant
+from tercet.graph.types import type_from_proto
 
 ModelSource = str | os.PathLike | bytes | bytearray | memoryview | onnx.ModelProto
 
@@ -73,16 +74,19 @@ def _what_it_is(start: bytes) -> str:
 def _deserialize(proto: onnx.ModelProto) -> ir.Model:
     if not proto.HasField("graph"):
         raise ModelError("it has no graph")
-    proto, map_types = adapted(proto)
+    holdable = adapted(proto)
     try:
-        model = ir.serde.deserialize_model(proto)
+        model = ir.serde.deserialize_model(holdable)
+        # The IR has no maps, and lets an output's declaration replace that of the same input.
+        for value, declared in zip(model.graph.inputs, proto.graph.input):
+            value.type = type_from_proto(declared.type)
+            is_tensor = declared.type.HasField("tensor_type")
+            value.shape = ir.serde.deserialize_type_proto_for_shape(declared.type) if is_tensor else None
     except Exception as error:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
         raise ModelError(f"it is not valid ONNX: {str(cause)[:300]!r}") from None
-    for value in model.graph.inputs:
-        value.type = map_types.get(value.name, value.type)
     return model
 
 

@@ -103,7 +103,7 @@ def _stack(body: Any, first: int, steps: list[list[np.ndarray]]) -> list[np.ndar
 @host_operator("Loop", type_bodies=_type_loop)
 def loop(call: Call, *inputs: Any) -> tuple:
     own, captured = call.split_captures(inputs)
-    trips, condition, *states = list(own) + [None] * (2 - len(own))
+    (trips, condition), states = (*own, None, None)[:2], list(own[2:])
     limit = float("inf") if trips is None else _scalar(trips, "the trip count")
     going = np.array(True) if condition is None else condition
     body, count = call["body"], len(states)

@@ -8,7 +8,8 @@ import tercet
 NESTED = model(
     """g (float[3] x, float[3] z, int64 n) => (float[3] y, int64[?] seen) <int64 two = {2}, bool yes = {1}> {
         twice = Add(z, z)
-        [loop] y, seen = Loop(n, yes, x) <body = body (int64 i, bool go, float[3] sum) => (bool on, float[3] next, int64 at) {
+        [loop] y, seen = Loop(n, yes, x) <body = body (int64 i, bool go, float[3] sum)
+                => (bool on, float[3] next, int64 at) {
             early = Less(i, two)
             [if] next = If(early) <
                 then_branch = a () => (float[3] added) { [add] added = Add(sum, bias) },

@@ -155,3 +155,7 @@ def test_the_quirks_of_real_files_are_tolerated():
     np.testing.assert_array_equal(
         session.run(None, {"x": normal(2, 3), "z": normal(0)})[0], normal(2, 3) * 2 + 1
     )
+
+
+def test_an_input_that_is_also_an_untyped_output_keeps_its_type():
+    assert run(model("g (float[1] x) => (x) {}"), {"x": np.float32([3])})[0].tolist() == [3]
