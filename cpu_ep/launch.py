@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import struct
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from tercet.dtypes import name_of
 from tercet.formula import Formula
 from tercet.tensor import Tensor
 
@@ -71,35 +73,36 @@ class Launch:
     # Items are large, so threads take them one at a time and not in runs.
     is_coarse: bool = False
 
-    def leaves(self) -> Iterator[Any]:
-        return _leaves(tuple(self.arguments.values()))
-
-    @property
-    def signature(self) -> tuple[tuple[str, Any], ...]:
-        return tuple((name, _kind(value)) for name, value in self.arguments.items())
+    @functools.cached_property
+    def flattened(self) -> tuple[list[Any], tuple[tuple[str, Any], ...]]:
+        """The arguments' leaves in order, and the signature: each argument's name and kind."""
+        leaves: list[Any] = []
+        return leaves, tuple(zip(self.arguments, _flatten(self.arguments.values(), leaves)))
 
     def encode(self, locate: Callable[[Tensor | Scratch | Status | Routine], tuple[int, ...]]) -> list[int]:
         """The arguments as int64 words. A pointer is three: a base, an offset, and a step for each thread."""
         words: list[int] = []
-        for leaf in self.leaves():
-            if isinstance(leaf, float):
-                words += struct.unpack("q", struct.pack("d", leaf))
+        for leaf in self.flattened[0]:
+            if isinstance(leaf, int):
+                words.append(leaf)
             else:
-                words += [leaf] if isinstance(leaf, int) else locate(leaf)
+                words += (
+                    struct.unpack("q", struct.pack("d", leaf)) if isinstance(leaf, float) else locate(leaf)
+                )
         return words
 
 
-def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, tuple):
-        for item in value:
-            yield from _leaves(item)
-    else:
-        yield value
-
-
-def _kind(value: Any) -> Any:
-    if isinstance(value, tuple):
-        return tuple(map(_kind, value))
-    if isinstance(value, int | float | Routine):
-        return "float" if isinstance(value, float) else "int"
-    return "*int64" if value is STATUS else f"*{value.dtype.name}"
+def _flatten(values: Iterable[Any], leaves: list[Any]) -> tuple:
+    kinds: list[Any] = []
+    for value in values:
+        if isinstance(value, tuple):
+            kinds.append(_flatten(value, leaves))
+            continue
+        leaves.append(value)
+        if isinstance(value, (int, Routine)):
+            kinds.append("int")
+        elif isinstance(value, float):
+            kinds.append("float")
+        else:
+            kinds.append("*int64" if value is STATUS else "*" + name_of(value.dtype))
+    return tuple(kinds)

@@ -27,6 +27,8 @@ if hasattr(os, "register_at_fork"):
 
 def address_of(kernel: Kernel | Routine, signature: Any = None) -> int:
     """The entry point of the kernel, compiled for arguments of these kinds. It stays loaded for good."""
+    if known := _loaded.get((kernel, signature)):
+        return known[0]
     with _lock:
         if (kernel, signature) not in _loaded:
             toolchain = toolchain_digest(_SOURCES, ("numba", "llvmlite"))

@@ -67,7 +67,7 @@ class Plan:
         position, address = r.PLAN_HEADER + len(steps) * r.STEP_WORDS, self._words.ctypes.data
         records = self._words[r.PLAN_HEADER : position].reshape(-1, r.STEP_WORDS)
         for record, (_, launch), split, words in zip(records, steps, splits, arguments):
-            record[r.STEP_ENTRY] = native.address_of(launch.kernel, launch.signature)
+            record[r.STEP_ENTRY] = native.address_of(launch.kernel, launch.flattened[1])
             record[r.STEP_ARGUMENTS], record[r.STEP_ITEMS] = address + 8 * position, launch.items
             record[r.STEP_CHUNKS], record[r.STEP_THREADS] = split
             self._words[position : position + len(words)] = words
@@ -75,7 +75,9 @@ class Plan:
 
     def _encode_arguments(self, bases: dict[Buffer, int]) -> list[list[int]]:
         """Lays the workspace out as a header, the temporaries, and each thread's scratch."""
-        tensors = [[leaf for leaf in launch.leaves() if isinstance(leaf, Tensor)] for _, launch in self.steps]
+        tensors = [
+            [leaf for leaf in launch.flattened[0] if isinstance(leaf, Tensor)] for _, launch in self.steps
+        ]
         temporaries = [
             [t.buffer for t in used if not t.is_constant and t.buffer not in bases] for used in tensors
         ]
@@ -85,7 +87,9 @@ class Plan:
         per_thread = 0
         for _, launch in self.steps:
             end = 0
-            for leaf in {leaf.block: leaf for leaf in launch.leaves() if isinstance(leaf, Scratch)}.values():
+            for leaf in {
+                leaf.block: leaf for leaf in launch.flattened[0] if isinstance(leaf, Scratch)
+            }.values():
                 scratch_offsets[leaf.block] = end
                 end += _aligned(leaf.count * leaf.dtype.itemsize)
             per_thread = max(per_thread, end)

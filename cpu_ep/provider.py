@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from cpu_ep.memory import Workspace, aligned_bytes
@@ -12,9 +13,11 @@ from tercet import registry
 from tercet.options import SessionOptions
 from tercet.plan.bind import Program
 from tercet.plan.lowering import LoweringProvider
-from tercet.primitives import Primitive, Product
+from tercet.primitives import Map, Primitive, Product
 from tercet.provider import CompiledRegion, Region
 from tercet.tensor import Layout
+
+_SMALL_COPY = 64
 
 
 class CpuProvider(LoweringProvider):
@@ -47,8 +50,17 @@ class CpuProvider(LoweringProvider):
 
     def evaluate(self, primitives: Sequence[Primitive]) -> None:
         """Run primitives that read only constants, now. What they write becomes constant."""
+        written = {tensor.buffer for primitive in primitives for tensor in primitive.writes()}
+        small_copies = [p for p in primitives if isinstance(p, Map) and p.is_copy and p.y.size <= _SMALL_COPY]
+        if len(small_copies) == len(primitives):
+            # Most shape arithmetic is Concat, for which a plan would cost far more than the work.
+            for buffer in written:
+                buffer.data = np.empty(buffer.nbytes, np.uint8)
+            for copy in small_copies:
+                copy.y.array()[...] = copy.operands[0].array()
+            return
         context = Context(self._threads, self.evaluate)
         steps = [(p, launch) for p in primitives for launch in schedule(p, context)]
-        for buffer in {tensor.buffer for primitive in primitives for tensor in primitive.writes()}:
+        for buffer in written:
             buffer.data = aligned_bytes(buffer.nbytes)
         Plan(steps, [], [], self._threads, [])([])

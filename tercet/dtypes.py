@@ -1,5 +1,7 @@
 """Element types, and what kernels do with each."""
 
+import functools
+
 import ml_dtypes
 import numpy as np
 
@@ -37,5 +39,7 @@ def lowest(dtype: np.dtype) -> float:
     return -np.inf if dtype in FLOATS else int(np.iinfo(dtype).min)
 
 
+# Cached because NumPy works a name out anew each time, and binding asks for thousands.
+@functools.cache
 def name_of(dtype: np.dtype) -> str:
     return "string" if dtype == STRING else dtype.name

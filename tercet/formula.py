@@ -36,7 +36,9 @@ class Formula:
     def of(function: Callable[..., Term], types: Sequence[np.dtype]) -> Formula:
         """Record what `function` does to one term for each input."""
         steps: list[Step] = []
-        terms = [Term.record(steps, Step("input", t.name, detail=str(i))) for i, t in enumerate(types)]
+        terms = [
+            Term.record(steps, Step("input", dtypes.name_of(t), detail=str(i))) for i, t in enumerate(types)
+        ]
         result = function(*terms)
         return Formula(tuple(steps[: result.index + 1]))
 
@@ -70,7 +72,7 @@ class Formula:
 
 def _constant(value: float, dtype: np.dtype) -> Step:
     number = float(np.array(value, dtype)) if dtype in dtypes.FLOATS else int(value)
-    return Step("constant", dtype.name, detail=repr(number))
+    return Step("constant", dtypes.name_of(dtype), detail=repr(number))
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,11 +94,11 @@ class Term:
     def cast(self, dtype: np.dtype) -> Term:
         if dtype == self.dtype:
             return self
-        return Term.record(self.steps, Step("cast", dtype.name, (self.index,)))
+        return Term.record(self.steps, Step("cast", dtypes.name_of(dtype), (self.index,)))
 
     def bitcast(self, dtype: np.dtype) -> Term:
         """The same bits as a type of the same size. Neither is a 16-bit float, since those are held widened."""
-        return Term.record(self.steps, Step("bitcast", dtype.name, (self.index,)))
+        return Term.record(self.steps, Step("bitcast", dtypes.name_of(dtype), (self.index,)))
 
     def __add__(self, other: Term | float) -> Term:
         return apply("add", self, other)
@@ -162,7 +164,7 @@ def apply(op: str, *operands: Term | float) -> Term:
     dtype = dtypes.computed_as(model.dtype)
     terms = [o if isinstance(o, Term) else Term.record(model.steps, _constant(o, dtype)) for o in operands]
     result = dtypes.BOOL if op in PREDICATES else dtype
-    return Term.record(model.steps, Step(op, result.name, tuple(term.index for term in terms)))
+    return Term.record(model.steps, Step(op, dtypes.name_of(result), tuple(term.index for term in terms)))
 
 
 def equal(a: Term, b: Term | float) -> Term:

@@ -1,5 +1,6 @@
 """Maps: order the loops as the result lies, and tile them where an operand lies across it."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -37,10 +38,11 @@ def access_of(rows: Axis, columns: Axis) -> tuple[str, ...]:
     return tuple(map(how, rows.strides, columns.strides))
 
 
-def routine_for(formula: Formula, types: Sequence[np.dtype], access: tuple[str, ...]) -> Routine:
+@functools.lru_cache(4096)
+def routine_for(formula: Formula, types: tuple[np.dtype, ...], access: tuple[str, ...]) -> Routine:
     lanes = min(target.register_lanes(np.dtype(step.dtype)) for step in formula.steps)
     is_plain = set(access) <= {"unit", "same"}
-    return Routine(formula, tuple(types), access, lanes if is_plain else min(lanes, MAX_TILE_LANES))
+    return Routine(formula, types, access, lanes if is_plain else min(lanes, MAX_TILE_LANES))
 
 
 def as_bytes(operands: Sequence[Tensor | Scratch], slots: int) -> tuple[Tensor | Scratch, ...]:
@@ -75,14 +77,11 @@ def schedule(map_: Map, context: Context | None = None) -> list[Launch]:
     if columns.extent < MAX_TILE_LANES <= rows.extent:
         rows, columns = columns, rows
     access = access_of(rows, columns)
-    width = min(
-        columns.extent,
-        TRANSPOSE_SIDE
-        if "across" in access
-        else BLOCK_ELEMENTS // (rows.extent if "strided" in access and rows.extent < MAX_TILE_LANES else 1),
-    )
+    # Short rows that interleave in memory stay in one block, so that no two threads share their lines.
+    interleaved = rows.extent if "strided" in access and rows.extent < MAX_TILE_LANES else 1
+    width = min(columns.extent, TRANSPOSE_SIDE if "across" in access else BLOCK_ELEMENTS // interleaved)
     parts = ceil_div(rows.extent, ceil_div(BLOCK_ELEMENTS, width)), ceil_div(columns.extent, width)
-    types, slots = [tensor.dtype for tensor in tensors], ceil_div(len(tensors), SLOT_STEP) * SLOT_STEP
+    types, slots = tuple(tensor.dtype for tensor in tensors), ceil_div(len(tensors), SLOT_STEP) * SLOT_STEP
     extents = tuple(axis.extent for axis in nest)
     arguments = {
         "routine": routine_for(formula, types, access),

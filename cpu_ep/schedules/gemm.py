@@ -181,7 +181,7 @@ def _launch(product: Product, problem: _Problem, context: Context) -> Launch:
     epilogue = product.epilogue or Formula.of(lambda total: total, [dtype])
     kernel = Kernel.of("gemm.gemm", dtype=dtype, width=width, source=problem.source)
     sums = Scratch(dtype, (rows + TILE_ROWS) * pitch)
-    types, slots = [y.dtype, dtype, *(tensor.dtype for tensor in operands)], MAX_OPERANDS + 2
+    types, slots = (y.dtype, dtype, *(tensor.dtype for tensor in operands)), MAX_OPERANDS + 2
 
     def in_bytes(tables: Iterable[Sequence[int]]) -> tuple:
         return tuple(elementwise.in_bytes(strides, types, slots) for strides in tables)
