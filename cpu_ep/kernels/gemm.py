@@ -17,7 +17,6 @@ from cpu_ep.kernels.intrinsics import (
     fma,
     helper,
     load,
-    local,
     locate,
     prefetch,
     splat,
@@ -27,36 +26,41 @@ from cpu_ep.kernels.intrinsics import (
 TALL_TILE, SHORT_TILE = 6, 4
 
 
-def _tile_multiplier(dtype: np.dtype, height: int, width: int) -> Any:
-    count, line = height * width, target.CACHE_LINE // dtype.itemsize
+def _tile_multiplier(dtype: np.dtype, is_tall: bool, width: int) -> Any:
+    line = target.CACHE_LINE // dtype.itemsize
 
     @helper
     def multiply(
-        a: Pointer,
-        rows: int,
-        a_strides: Any,
-        b: Pointer,
-        b_next: Pointer,
-        depth: int,
-        sums: Pointer,
-        pitch: int,
+        a: Pointer, rows: int, a_strides: Any, b: Pointer, b_next: Pointer, depth: int, sums: Pointer, pitch: int,
         resume: bool,
-    ) -> None:
-        """A tile of sums stays in registers while one row of B at a time is multiplied into it."""
-        row_stride, depth_stride = a_strides
-        tile = local(dtype, count)
-        for row in range(height):
-            store(tile + row * width, load(sums + row * pitch, width) if resume else splat(0, dtype, width))
+    ) -> None:  # fmt: skip
+        """A tile of sums stays in registers while one row of B at a time is multiplied into it.
+
+        The rows are written out, because LLVM does not unroll a loop over them on every processor.
+        """
+        down, along = a_strides
+        # Rows past the end repeat the last, and are never stored to the result.
+        a1, a2, a3 = a + min(1, rows - 1) * down, a + min(2, rows - 1) * down, a + min(3, rows - 1) * down
+        a4, a5 = a + min(4, rows - 1) * down, a + min(5, rows - 1) * down
+        s0 = s1 = s2 = s3 = s4 = s5 = splat(0, dtype, width)
+        if resume:
+            s0, s1 = load(sums, width), load(sums + pitch, width)
+            s2, s3 = load(sums + 2 * pitch, width), load(sums + 3 * pitch, width)
+            s4, s5 = load(sums + 4 * pitch, width), load(sums + 5 * pitch, width)
         for k in range(depth):
-            weights = load(b + k * width, width)
+            weights, at = load(b + k * width, width), k * along
             for offset in range(0, width, line):
                 prefetch(b_next + k * width + offset)
-            for row in range(height):
-                # Rows past the end repeat the last, and are never stored to the result.
-                value = a[min(row, rows - 1) * row_stride + k * depth_stride]
-                store(tile + row * width, fma(weights, value, load(tile + row * width, width)))
-        for row in range(height):
-            store(sums + row * pitch, load(tile + row * width, width))
+            s0, s1 = fma(weights, a[at], s0), fma(weights, a1[at], s1)
+            s2, s3 = fma(weights, a2[at], s2), fma(weights, a3[at], s3)
+            s4, s5 = fma(weights, a4[at], s4), fma(weights, a5[at], s5)
+        store(sums, s0)
+        store(sums + pitch, s1)
+        store(sums + 2 * pitch, s2)
+        store(sums + 3 * pitch, s3)
+        if is_tall:
+            store(sums + 4 * pitch, s4)
+            store(sums + 5 * pitch, s5)
 
     return multiply
 
@@ -176,7 +180,7 @@ def _plane_gatherer(dtype: np.dtype) -> Any:
 
 
 def gemm(dtype: np.dtype, width: int, source: str) -> Callable[..., None]:
-    tall, short = _tile_multiplier(dtype, TALL_TILE, width), _tile_multiplier(dtype, SHORT_TILE, width)
+    tall, short = _tile_multiplier(dtype, True, width), _tile_multiplier(dtype, False, width)
     gatherers = {"NHWC": _pixel_gatherer, "NCHW": _plane_gatherer}
     rows_of_a = gatherers[source](dtype) if source in gatherers else _in_place
 
