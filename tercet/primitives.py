@@ -205,7 +205,8 @@ class Scatter(Primitive):
 
     "none" arrives as unsigned integers, and the last position wins. Reductions arrive as integers, floats
     or, for "mul" alone, complex numbers; NaN propagates. For "add" and "mul" on 16-bit floats, y is float32.
-    y's buffer already holds the data, as one dense tensor that fills it.
+    y's buffer is one dense tensor, and already holds the data. If `ravelled` it does not: the primitive
+    writes zeros wherever no update lands.
     """
 
     reduction: Literal["none", "add", "mul", "min", "max"]

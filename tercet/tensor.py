@@ -117,6 +117,9 @@ class Tensor:
     def fills_buffer(self) -> bool:
         return self.size * self.dtype.itemsize == self.buffer.nbytes and self.is_dense(self.order)
 
+    def whole_buffer(self) -> Tensor:
+        return Tensor(self.buffer, self.dtype, (self.buffer.nbytes // self.dtype.itemsize,), (1,))
+
     def array(self) -> np.ndarray:
         """The values of a constant, without a copy."""
         assert self.buffer.data is not None

@@ -136,10 +136,22 @@ class VectorEmitter(Emitter):
             return builder.load(builder.bitcast(pointer, whole.as_pointer()), align=1)
         if isinstance(stride, int) and stride == 0:
             return self.splat(builder.load(pointer, align=1))
-        if isinstance(stride, int) and stride == 2:
-            low, high = self.read(pointer), self.read(self.step(pointer, 1, lanes - 1))
-            return self.shuffle(low, high, [2 * i + (2 * i >= lanes) for i in range(lanes)])
+        if isinstance(stride, int) and 2 <= stride <= min(4, lanes):
+            result, picks = self.read(pointer), [min(i * stride, lanes - 1) for i in range(lanes)]
+            for piece in range(1, stride):
+                start = min(piece * lanes, (lanes - 1) * stride + 1 - lanes)
+                places = [i * stride - start for i in range(lanes)]
+                picks = [lanes + at if 0 <= at < lanes else kept for at, kept in zip(places, picks)]
+                result = self.shuffle(result, self.read(self.step(pointer, 1, start)), picks)
+                picks = list(range(lanes))
+            return result
         return self.pack([builder.load(self.step(pointer, stride, i), align=1) for i in range(lanes)])
+
+    def gather(self, pointer: ir.Value, offsets: ir.Value, kind: ir.Type) -> ir.Value:
+        """A value of this type from each pointer + offsets[i]."""
+        builder = self.builder
+        places = [builder.gep(pointer, [builder.load(self.step(offsets, 1, i))]) for i in range(self.lanes)]
+        return self.pack([builder.load(builder.bitcast(at, kind.as_pointer()), align=1) for at in places])
 
     def write(self, pointer: ir.Value, stored: ir.Value, stride: int | ir.Value = 1) -> None:
         if isinstance(stride, int) and stride == 1:

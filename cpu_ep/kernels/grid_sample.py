@@ -15,6 +15,7 @@ from cpu_ep.kernels.intrinsics import (
     floor,
     fma,
     gather,
+    gather_pairs,
     helper,
     load,
     local,
@@ -77,11 +78,13 @@ def grid_sample(
     align_corners: bool,
     rank: int,
     channels_last: bool,
+    in_pairs: bool,
     types: tuple[np.dtype, np.dtype, np.dtype],
     lanes: int,
     channel_lanes: int,
     block: int,
 ) -> Callable[..., None]:
+    """`in_pairs` reads the two taps along a line, which adjoin or coincide, with one load."""
     dtype, coordinate_type, offset_type = types
     sample_axis = _axis_sampler(mode, padding, align_corners, offset_type, lanes)
     side, blends = TAPS[mode], mode != "nearest"
@@ -129,19 +132,29 @@ def grid_sample(
             store(to + c, total)
 
     @helper
-    def blend_pixels(plane: Pointer, tables: Any) -> Vector:
-        offsets, is_read, weights = tables
-        total = splat(0, dtype, lanes)
-        for tap in range(taps):
-            value = gather(plane, offsets + tap * block, lanes)
-            if masks:
-                value = where(load(is_read + tap * block, lanes) == 0, 0, value)
-            total = fma(value, load(weights + tap * block, lanes), total) if blends else value
+    def add_tap(total: Vector, value: Vector, tables: Any, tap: int) -> Vector:
+        _, is_read, weights = tables
+        if masks:
+            value = where(load(is_read + tap * block, lanes) == 0, 0, value)
+        return fma(value, load(weights + tap * block, lanes), total) if blends else value
+
+    @helper
+    def blend_pixels(plane: Pointer, tables: Any, pairs: Pointer) -> Vector:
+        offsets, total = tables[0], splat(0, dtype, lanes)
+        for tap in range(0, taps, 2 if in_pairs else 1):
+            if in_pairs:
+                low, high = gather_pairs(plane, pairs + tap * block, lanes)
+                start = load(pairs + tap * block, lanes)
+                for own in range(tap, tap + 2):
+                    value = where(load(offsets + own * block, lanes) == start, low, high)
+                    total = add_tap(total, value, tables, own)
+            else:
+                total = add_tap(total, gather(plane, offsets + tap * block, lanes), tables, tap)
         return total
 
     def kernel(
         first: int, last: int, x: Pointer, grid: Pointer, y: Pointer, sizes: Any, counts: Any, zeros: Pointer,
-        offsets: Pointer, is_read: Pointer, weights: Pointer,
+        offsets: Pointer, is_read: Pointer, weights: Pointer, pairs: Pointer,
     ) -> None:  # fmt: skip
         """An item is one block of an image's output pixels, for one group of channels."""
         channels, plane, pixels, count, group = counts
@@ -159,6 +172,10 @@ def grid_sample(
                     is_read + i,
                     weights + i,
                 )
+                for tap in range(0, taps if in_pairs else 0, 2):
+                    at = tap * block + i
+                    higher = maximum(load(offsets + at, lanes), load(offsets + (at + block), lanes))
+                    store(pairs + at, maximum(higher, 1) - 1)
             source, result = x + image * channels * plane, y + image * channels * pixels
             if channels_last:
                 for i in range(count):
@@ -170,6 +187,7 @@ def grid_sample(
                     for start in range(0, count, lanes):
                         i = min(start, count - lanes)
                         tables = offsets + i, is_read + i, weights + i
-                        store(result + (c * pixels + begin + i), blend_pixels(source + c * plane, tables))
+                        blended = blend_pixels(source + c * plane, tables, pairs + i)
+                        store(result + (c * pixels + begin + i), blended)
 
     return kernel

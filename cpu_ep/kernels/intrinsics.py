@@ -183,7 +183,7 @@ def where(_: Any, mask: Any, chosen: Any, otherwise: Any) -> Any:
 
 @instruction
 def load(_: Any, pointer: Any, lanes: Any, stride: Any = 1) -> Any:
-    """`lanes` elements, `stride` apart. A constant stride of 0, 1 or 2 is read as whole vectors."""
+    """`lanes` elements, `stride` apart. A constant stride of 0 to 4 is read as whole vectors."""
     kind, stride = VectorType(pointer.held, lanes.literal_value), _given(stride)
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -217,11 +217,25 @@ def gather(_: Any, pointer: Any, offsets: Any, lanes: Any) -> Any:
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         emit = VectorEmitter(builder, kind.lanes)
-        places = [builder.load(emit.step(args[1], 1, index)) for index in range(kind.lanes)]
-        stored = emit.pack([builder.load(builder.gep(args[0], [place]), align=1) for place in places])
-        return emit.from_storage(stored, pointer.element)
+        return emit.from_storage(emit.gather(args[0], args[1], args[0].type.pointee), pointer.element)
 
     return kind(pointer, offsets, lanes), codegen
+
+
+@instruction
+def gather_pairs(_: Any, pointer: Any, offsets: Any, lanes: Any) -> Any:
+    """pointer[offsets[i]] and the element after it, as two vectors, for one load in each lane."""
+    kind = VectorType(pointer.held, lanes.literal_value)
+    both, pair = types.UniTuple(kind, 2), ir.IntType(16 * pointer.element.itemsize)
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        emit = VectorEmitter(builder, kind.lanes)
+        packed = emit.gather(args[0], args[1], pair)
+        mixed = builder.bitcast(packed, ir.VectorType(args[0].type.pointee, 2 * kind.lanes))
+        halves = [emit.shuffle(mixed, mixed, range(first, 2 * kind.lanes, 2)) for first in (0, 1)]
+        return context.make_tuple(builder, both, [emit.from_storage(h, pointer.element) for h in halves])
+
+    return both(pointer, offsets, lanes), codegen
 
 
 @instruction

@@ -20,6 +20,7 @@ from cpu_ep.kernels.intrinsics import (
     local,
     locate,
     prefetch,
+    splat,
     store,
     vector_function,
 )
@@ -27,6 +28,7 @@ from tercet.dtypes import INT64
 
 ROWS_AHEAD = 8
 ROW_GROUP = 256
+CLEAR_AHEAD = 1024
 
 
 @helper
@@ -148,28 +150,58 @@ def slices(reduction: str, parts: int, negative: bool, lanes: int, line: int) ->
     return kernel
 
 
-def unpool_within_planes() -> Callable[..., None]:
+def unpool_planes(dtype: np.dtype, lanes: int) -> Callable[..., None]:
     def kernel(
-        first: int, last: int, y: Pointer, updates: Pointer, indices: Pointer, sizes: Any, strides: Any, group: int,
-        strayed: Pointer,
-    ) -> None:  # fmt: skip
+        first: int, last: int, y: Pointer, updates: Pointer, indices: Pointer, sizes: Any, strayed: Pointer
+    ) -> None:
         """MaxUnpool, on the bet that each index points into its own plane, as MaxPool's do.
 
-        An item is `group` channels of an image. Planes are then independent, and no index needs dividing.
+        Planes are then independent, and no index needs dividing. Each is cleared just ahead of its updates.
         """
-        channels, pixels, plane = sizes
-        (y_image, y_channel, y_pixel), (image_step, channel_step, pixel_step) = strides
-        groups = -(-channels // group)
+        _, pixels, plane = sizes
         for item in range(first, last):
-            image, begin = item // groups, item % groups * group
-            for pixel in range(pixels):
-                for c in range(begin, min(begin + group, channels)):
-                    at = image * image_step + c * channel_step + pixel * pixel_step
-                    place = indices[at] - (image * channels + c) * plane
+            to, cleared = y + item * plane, 0
+            for at in range(item * pixels, (item + 1) * pixels):
+                place = indices[at] - item * plane
+                if is_outside(place, cleared):
                     if is_outside(place, plane):
                         strayed[0] = 1
                         return
-                    y[image * y_image + c * y_channel + place * y_pixel] = updates[at]
+                    end = min(place + CLEAR_AHEAD, plane)
+                    clear(to, cleared, end)
+                    cleared = end
+                to[place] = updates[at]
+            clear(to, cleared, plane)
+
+    @helper
+    def clear(to: Pointer, begin: int, end: int) -> None:
+        whole = begin + (end - begin) // lanes * lanes
+        for i in range(begin, whole, lanes):
+            store(to + i, splat(0, dtype, lanes))
+        for i in range(whole, end):
+            to[i] = 0
+
+    return kernel
+
+
+def unpool_channel_groups() -> Callable[..., None]:
+    def kernel(
+        first: int, last: int, y: Pointer, updates: Pointer, indices: Pointer, sizes: Any, group: int,
+        strayed: Pointer,
+    ) -> None:  # fmt: skip
+        """The same bet with channels last, into a cleared y. An item is `group` channels of an image."""
+        channels, pixels, plane = sizes
+        groups = -(-channels // group)
+        for item in range(first, last):
+            image, begin = item // groups, item % groups * group
+            to = y + image * plane * channels
+            for at in range(image * pixels * channels, (image + 1) * pixels * channels, channels):
+                for c in range(begin, min(begin + group, channels)):
+                    place = indices[at + c] - (image * channels + c) * plane
+                    if is_outside(place, plane):
+                        strayed[0] = 1
+                        return
+                    to[place * channels + c] = updates[at + c]
 
     return kernel
 
@@ -182,7 +214,11 @@ def unpool_anywhere() -> Callable[..., None]:
         """If the bet was lost, one thread does it all again in order."""
         channels, pixels, plane = sizes
         (y_image, y_channel, y_pixel), (image_step, channel_step, pixel_step) = strides
-        for source in range(images * channels if strayed[0] else 0):
+        if not strayed[0]:
+            return
+        for i in range(images * channels * plane):
+            y[i] = 0
+        for source in range(images * channels):
             for pixel in range(pixels):
                 at = source // channels * image_step + source % channels * channel_step + pixel * pixel_step
                 if is_outside(indices[at], images * channels * plane):

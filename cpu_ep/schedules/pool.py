@@ -22,6 +22,9 @@ BAND_ELEMENTS = 2048
 # Past this much scratch for one line, windows are read straight from the input.
 MAX_LINE_ELEMENTS = 1 << 16
 MAX_UNROLLED_TAPS = 7
+# Planes up to this wide and this large are pooled as flat runs.
+FLAT_WIDTH, FLAT_PLANE = 64, 16384
+FEW_CHANNELS = 8
 # How much of a plane one item of a global pool reduces.
 PART_ELEMENTS = 16384
 PART_PIXELS = 128
@@ -33,7 +36,7 @@ class WindowAxis(NamedTuple):
     stride: int
     dilation: int
     pad: int
-    # Where the positions that an average counts end, or -1 if it counts only the input's.
+    # Where the positions that an average counts end, or negative if it counts only the input's.
     counted_end: int
 
     def reach(self, outputs: int) -> int:
@@ -55,10 +58,14 @@ def schedule(pool: Pool, context: Context) -> list[Launch]:
     )
     images, channels = pool.x.shape[:2]
     if pool.layout == "NHWC" and channels > 1:
-        return [_channels_last(pool, axes, outputs, images, channels)]
-    # Planes are images of one channel, so either kernel can do them.
+        return [
+            _few_channels(pool, axes, outputs, images, channels)
+            or _channels_last(pool, axes, outputs, images, channels)
+        ]
+    # Planes are images of one channel, so the last kernel can do what the others cannot.
     return [
-        _channels_first(pool, axes, outputs, images * channels)
+        _flat(pool, axes, outputs, images * channels)
+        or _channels_first(pool, axes, outputs, images * channels)
         or _channels_last(pool, axes, outputs, images * channels, 1)
     ]
 
@@ -122,6 +129,48 @@ def _channels_last(
         )
         arguments |= {"steps": _pixel_steps(axes, channels), "reduced": Scratch(dtype, scratch * separable)}
     return Launch(kernel, arguments, images * outputs[0] * outputs[1] * parts, _cycles(pool, lanes))
+
+
+def _few_channels(
+    pool: Pool, axes: tuple[WindowAxis, ...], outputs: tuple, images: int, channels: int
+) -> Launch | None:
+    """At stride 1 a line of pixels is a line of numbers, with taps `channels` times as far apart."""
+    size, kernel, stride, dilation, pad, counted_end = axes[2]
+    if stride > 1 or pool.indices or channels >= FEW_CHANNELS:
+        return None
+    width = WindowAxis(
+        size * channels, kernel, 1, dilation * channels, pad * channels, counted_end * channels
+    )
+    return _channels_first(pool, (*axes[:2], width), (*outputs[:2], outputs[2] * channels), images)
+
+
+def _flat(pool: Pool, axes: tuple[WindowAxis, ...], outputs: tuple, planes: int) -> Launch | None:
+    sizes, plane = tuple(axis.size for axis in axes), math.prod(outputs)
+    steps = [math.prod(sizes[i + 1 :]) for i in range(3)]
+    margin = max((axis.kernel - 1) * axis.dilation * step for axis, step in zip(axes, steps))
+    keeps_size = sizes == outputs and all(axis.stride == 1 for axis in axes)
+    if pool.indices or not keeps_size or sizes[2] > FLAT_WIDTH or max(plane, margin) > FLAT_PLANE:
+        return None
+    dtype, group = computed_as(pool.x.dtype), min(ceil_div(BAND_ELEMENTS, plane), planes)
+    count, lanes = group * plane, target.lanes_within(group * plane, np.promote_types(dtype, np.float32), 4)
+    positions = np.indices((group, *sizes), np.uint32)[1:]
+    divisors = np.ones(positions.shape[1:], np.int64)
+    for axis, position in zip(axes, positions):
+        taps = np.arange(axis.size)[:, None] + np.arange(axis.kernel) * axis.dilation - axis.pad
+        divisors *= ((taps >= 0) & (taps < axis.size) | pool.count_padding).sum(axis=1)[position]
+    margin = ceil_div(margin, lanes) * lanes
+    pitch = ceil_div(count, lanes) * lanes + margin
+    arguments = {
+        "x": pool.x,
+        "y": pool.y,
+        "sizes": (pool.x.size, count, margin, pitch),
+        "axes": tuple((a.size, a.kernel, a.dilation, a.pad, step) for a, step in zip(axes, steps)),
+        "positions": Tensor.constant(positions),
+        "divisors": Tensor.constant(np.maximum(divisors, 1).astype(dtype)),
+        "room": Scratch(dtype, margin + 2 * pitch),
+    }
+    kernel = Kernel.of("pool_flat.windows", **_arithmetic(pool), lanes=lanes)
+    return Launch(kernel, arguments, ceil_div(planes, group), _cycles(pool, lanes))
 
 
 def _channels_first(pool: Pool, axes: tuple[WindowAxis, ...], outputs: tuple, planes: int) -> Launch | None:

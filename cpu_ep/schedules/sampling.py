@@ -37,6 +37,7 @@ def schedule_grid_sample(sample: GridSample, context: Context) -> list[Launch]:
         align_corners=sample.align_corners,
         rank=len(sizes),
         channels_last=channels_last,
+        in_pairs=not channels_last and min(taps, math.prod(sizes)) > 1,
         types=(dtype, coordinate_type, offset_type),
         lanes=lanes,
         channel_lanes=channel_lanes,
@@ -53,6 +54,7 @@ def schedule_grid_sample(sample: GridSample, context: Context) -> list[Launch]:
         "offsets": Scratch(offset_type, taps * block),
         "is_read": Scratch(offset_type, taps * block),
         "weights": Scratch(dtype, taps * block),
+        "pairs": Scratch(offset_type, taps * block),
     }
     items = images * ceil_div(channels, group) * ceil_div(pixels, count)
     return [Launch(kernel, arguments, items, images * pixels * taps * (2 + channels / min(channel_lanes, 8)))]

@@ -94,23 +94,22 @@ def _unpool(scatter: Scatter) -> list[Launch]:
         if not source.is_dense(order):
             sources[position] = Tensor.empty(source.shape, source.dtype, order)
             maps.append(elementwise.copy(source, sources[position]))
-    steps = (channels * pixels, *((1, channels) if is_channels_last else (pixels, 1)))
-    arguments = {
-        "y": scatter.y,
-        "updates": sources[0],
-        "indices": sources[1],
-        "sizes": (channels, pixels, scatter.axes[2].extent),
-        "strides": (tuple(axis.stride for axis in scatter.axes), steps),
-        "strayed": strayed,
-    }
-    group = UNPOOL_CHANNEL_GROUP if is_channels_last else 1
-    items = images * ceil_div(channels, group)
+    y, steps = scatter.y, (channels * pixels, *((1, channels) if is_channels_last else (pixels, 1)))
+    sizes = (channels, pixels, scatter.axes[2].extent)
+    arguments = {"y": y, "updates": sources[0], "indices": sources[1], "sizes": sizes, "strayed": strayed}
+    if is_channels_last:
+        maps.append(elementwise.zero(y.whole_buffer()))
+        kernel, items = Kernel.of("scatter.unpool_channel_groups"), ceil_div(channels, UNPOOL_CHANNEL_GROUP)
+        bet = Launch(kernel, arguments | {"group": UNPOOL_CHANNEL_GROUP}, images * items, 3 * y.size)
+    else:
+        kernel = Kernel.of("scatter.unpool_planes", dtype=y.dtype, lanes=target.register_lanes(y.dtype))
+        bet = Launch(kernel, arguments, images * channels, 3 * y.size)
+    strides = (tuple(axis.stride for axis in scatter.axes), steps)
+    again = arguments | {"strides": strides, "images": images, "status": STATUS}
     return [
         *(launch for map_ in maps for launch in elementwise.schedule(map_)),
-        Launch(
-            Kernel.of("scatter.unpool_within_planes"), arguments | {"group": group}, items, 3 * scatter.y.size
-        ),
-        Launch(Kernel.of("scatter.unpool_anywhere"), arguments | {"images": images, "status": STATUS}, 1, 0),
+        bet,
+        Launch(Kernel.of("scatter.unpool_anywhere"), again, 1, 0),
     ]
 
 

@@ -44,6 +44,11 @@ class Copies(NamedTuple):
 
 
 def schedule(scatter: Scatter, context: Context) -> list[Step]:
+    zeros = fill(scatter.y.whole_buffer(), 0, context) if scatter.ravelled else []
+    return zeros + _updates(scatter, context)
+
+
+def _updates(scatter: Scatter, context: Context) -> list[Step]:
     reduction: str = scatter.reduction
     dtype, lanes = scatter.y.dtype, None
     if dtype.kind == "c":
@@ -61,7 +66,9 @@ def schedule(scatter: Scatter, context: Context) -> list[Step]:
         return [_walk(ranked.packed(lanes), reduction)]
     if reduction == "none":
         return _last_wins(ranked, context)
-    if is_ordered or (dtype.itemsize == 1 and _whole(scatter.y).size > WIDENED_SHARE * positions.count):
+    if is_ordered or (
+        dtype.itemsize == 1 and scatter.y.whole_buffer().size > WIDENED_SHARE * positions.count
+    ):
         return in_sorted_order(packed, reduction, context)
     return _with_atomics(positions, scatter, context)
 
@@ -71,10 +78,6 @@ def _as_pairs(scatter: Scatter) -> Scatter:
     indices = indices.unsqueeze(y.rank - 1).broadcast_to((*y.shape, indices.shape[-1]))
     axes = tuple(IndexedAxis(extent, 2 * stride) for extent, stride in scatter.axes)
     return replace(scatter, axes=axes, indices=indices, updates=scatter.updates.components(), y=y)
-
-
-def _whole(y: Tensor) -> Tensor:
-    return Tensor(y.buffer, y.dtype, (y.buffer.nbytes // y.dtype.itemsize,), (1,))
 
 
 def _has_whole_sectors(positions: Positions) -> bool:
@@ -138,7 +141,7 @@ def _last_wins(positions: Positions, context: Context) -> list[Step]:
 
 
 def _with_atomics(positions: Positions, scatter: Scatter, context: Context) -> list[Step]:
-    whole, reduction = _whole(positions.y), scatter.reduction
+    whole, reduction = positions.y.whole_buffer(), scatter.reduction
     if whole.dtype.itemsize == 1:
         wide = Tensor.empty(whole.shape, dtypes.INT32)
         steps = _with_atomics(_redirected(positions, wide), scatter, context)

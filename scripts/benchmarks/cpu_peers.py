@@ -30,8 +30,9 @@ def on_tercet(model: bytes | str, feeds: Feeds, threads: int, provider: object =
 def on_onnxruntime(model: bytes | str, feeds: Feeds, threads: int) -> Runner:
     import onnxruntime
 
+    onnxruntime.set_default_logger_severity(4)
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     return lambda: session.run(None, feeds)
 

@@ -196,7 +196,9 @@ def max_unpool(trace: Trace, call: Call, x: Tensor, indices: Tensor, shape: Tens
     wanted = integers(shape) if shape else [*x.shape[:2], *extents]
     is_valid = len(wanted) == x.rank and tuple(wanted[:2]) == x.shape[:2]
     require(is_valid, f"output_shape {wanted} must have the input's rank, batch and channels")
-    y = trace.fill(Tensor.empty(wanted, x.dtype, order_of(call.layout, x.rank)))
+    y = Tensor.empty(wanted, x.dtype, order_of(call.layout, x.rank))
+    if not x.size:
+        return trace.fill(y)
     extents, steps = [*y.shape[:2], math.prod(y.shape[2:])], [*y.strides[:2], y.strides[-1]]
     axes, places = tuple(map(IndexedAxis, extents, steps)), y.view(x.shape, (0,) * x.rank)
     indices = indices.unsqueeze(x.rank)

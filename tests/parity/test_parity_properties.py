@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from parity_support import in_each_layout, on_each_provider
+from support import cpu
 
 from tercet import parity
 from tercet.ops.definition import Call
@@ -38,7 +39,7 @@ def test_output_shapes_agree_with_the_loops_for_any_window(data, padding):
     kernel, strides, dilations = (data.draw(st.tuples(*[st.integers(1, 4)] * 2)) for _ in range(3))
     shape = tuple((size - 1) * step + data.draw(st.integers(1, 9)) for size, step in zip(kernel, dilations))
     attributes = {"strides": strides, "dilations": dilations, "auto_pad": "NOTSET", **padding}
-    _, outputs = sliding_window(Call("MaxPool", "", 22, attributes, None, (), ()), shape, kernel)
+    _, outputs = sliding_window(Call("MaxPool", "", 22, attributes, None, (), (), (), 0), shape, kernel)
     assert outputs == max_pool(np.zeros((0, 0, *shape)), kernel_shape=kernel, **attributes)[0].shape[2:]
 
 
@@ -58,6 +59,20 @@ def test_output_shapes_agree_with_the_loops_for_any_window(data, padding):
 def test_pooling(provider, layout, make, fill, attributes, shape, padding):
     assert_passes(
         make(22, F32, shape, (3, 3), fill, strides=(2, 2), **attributes, **padding), provider, layout
+    )
+
+
+@in_each_layout
+@pytest.mark.parametrize("make", [pooling.maximum, pooling.average], ids=["max", "average"])
+@settings(seeded, max_examples=40)
+@given(
+    st.tuples(batches, st.sampled_from([2, 7]), st.integers(4, 9), st.integers(32, 40)),
+    st.tuples(st.integers(1, 5), st.integers(1, 5)),
+    st.sampled_from(["SAME_UPPER", "SAME_LOWER"]),
+)
+def test_pooling_that_keeps_the_size_on_the_cpu(layout, make, shape, dilations, auto_pad):
+    assert_passes(
+        make(22, F32, shape, (2, 3), "special", dilations=dilations, auto_pad=auto_pad), cpu, layout
     )
 
 

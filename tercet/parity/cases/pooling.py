@@ -53,6 +53,8 @@ ROWS = [
     # Geometry.
     maximum(11, F32, (1, 8, 10, 20), (5, 5), "nan", pads=(2, 2, 2, 2)),
     maximum(11, F32, (1, 4, 14, 15), (13, 13), pads=(6, 6, 6, 6)),
+    maximum(12, I8, (3, 5, 4, 5, 9), (3, 2, 4), "negative", dilations=(1, 2, 1), auto_pad="SAME_LOWER"),
+    maximum(22, F32, (1, 2, 131), (3,), "special", strides=(3,)),
     maximum(10, F32, (1, 5, 6, 7), (2, 3), "negative", dilations=(3, 2), auto_pad="SAME_UPPER"),
     maximum(11, F64, (2, 3, 7, 6), (2, 3), strides=(2, 2), auto_pad="SAME_LOWER"),
     maximum(22, F32, (1, 3, 8), (3,), strides=(2,), auto_pad="VALID", ceil_mode=1),
@@ -76,6 +78,7 @@ ROWS = [
     average(22, F32, (1, 2, 5, 136), (3, 3), unaligned=True, **HALVING),
     average(22, F32, (0, 3, 5, 5), (3, 3), **HALVING),
     average(7, F32, (1, 35, 6, 20), (3, 3), pads=(1, 1, 1, 1), count_include_pad=1),
+    average(22, F16, (5, 7, 9, 11), (2, 5), pads=(0, 3, 1, 1)),
     average(10, F32, (1, 3, 6, 8), (3, 3), ceil_mode=1, count_include_pad=1, **HALVING),
     average(22, F32, (1, 2, 5, 7), (2, 3), strides=(2, 4), pads=(1, 1, 1, 2), ceil_mode=1),
     average(19, F32, (1, 2, 5), (7,), strides=(7,), ceil_mode=1),

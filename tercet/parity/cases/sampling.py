@@ -33,7 +33,7 @@ def _boxes(random: Random, kind: Boxes, count: int, width: float, height: float)
     margin = 0.7 if kind == "outside" else 0
     corners = np.sort(random.uniform(-margin, 1 + margin, (count, 2, 2)), axis=1)
     if kind == "outside":
-        corners[:2] = [[[-0.3, -0.4], [1.3, 1.2]], [[1.4, 1.5], [1.8, 1.9]]]
+        corners[:2] = [[[-0.317, -0.419], [1.303, 1.211]], [[1.4, 1.5], [1.8, 1.9]]]
     return corners * (width, height)
 
 
