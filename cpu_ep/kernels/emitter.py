@@ -147,6 +147,15 @@ class VectorEmitter(Emitter):
             return result
         return self.pack([builder.load(self.step(pointer, stride, i), align=1) for i in range(lanes)])
 
+    def flags(self, mask: ir.Value) -> ir.Value:
+        return self.builder.trunc(mask, ir.VectorType(ir.IntType(1), self.lanes))
+
+    def read_where(self, pointer: ir.Value, mask: ir.Value) -> ir.Value:
+        whole = ir.VectorType(pointer.type.pointee, self.lanes)
+        name = f"llvm.masked.load.v{self.lanes}{whole.element.intrinsic_name}.p0"
+        address = self.builder.bitcast(pointer, whole.as_pointer())
+        return self.call(name, whole, address, _LANE(1), self.flags(mask), ir.Constant(whole, None))
+
     def gather(self, pointer: ir.Value, offsets: ir.Value, kind: ir.Type) -> ir.Value:
         """A value of this type from each pointer + offsets[i]."""
         builder = self.builder

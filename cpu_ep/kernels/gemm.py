@@ -16,12 +16,15 @@ from cpu_ep.kernels.intrinsics import (
     call,
     fma,
     helper,
+    iota,
     load,
+    load_where,
     locate,
     prefetch,
     splat,
     store,
 )
+from tercet.dtypes import INT32
 
 TALL_TILE, SHORT_TILE = 6, 4
 
@@ -66,7 +69,7 @@ def _tile_multiplier(dtype: np.dtype, is_tall: bool, width: int) -> Any:
 
 
 def _run_copier(dtype: np.dtype) -> Any:
-    lanes = min(target.register_lanes(dtype), 8)
+    lanes, wide = min(target.register_lanes(dtype), 8), min(target.register_lanes(dtype), 16)
 
     @helper
     def copy_run(to: Pointer, source: Pointer, stride: int, begin: int, end: int, count: int) -> None:
@@ -74,6 +77,11 @@ def _run_copier(dtype: np.dtype) -> Any:
 
         It may write up to a vector past `count`, so runs are written in ascending order.
         """
+        if stride == 1 and count <= 4 * wide:
+            for i in range(0, count, wide):
+                lane = iota(INT32, wide) + i
+                store(to + i, load_where(source + i, (lane >= begin) & (lane < end)))
+            return
         for i in range(0, begin, lanes):
             store(to + i, splat(0, dtype, lanes))
         if end - begin < lanes:

@@ -194,6 +194,17 @@ def load(_: Any, pointer: Any, lanes: Any, stride: Any = 1) -> Any:
 
 
 @instruction
+def load_where(_: Any, pointer: Any, mask: Any) -> Any:
+    """Adjacent elements in the lanes of the mask, and 0 in the others, which are not read."""
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        emit = VectorEmitter(builder, mask.lanes)
+        return emit.from_storage(emit.read_where(*args), pointer.element)
+
+    return VectorType(pointer.held, mask.lanes)(pointer, mask), codegen
+
+
+@instruction
 def store(_: Any, pointer: Any, vector: Any, stride: Any = 1) -> Any:
     assert vector.held == pointer.held, f"{vector} is stored through {pointer}"
     stride = _given(stride)
@@ -277,6 +288,15 @@ def reduce_lanes(_: Any, vector: Any, op: Any) -> Any:
         return value
 
     return VectorType(vector.held, 1)(vector, op), codegen
+
+
+@instruction
+def every(_: Any, mask: Any) -> Any:
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        bits, word = VectorEmitter(builder, mask.lanes).flags(args[0]), ir.IntType(mask.lanes)
+        return builder.icmp_unsigned("==", builder.bitcast(bits, word), word(-1))
+
+    return types.boolean(mask), codegen
 
 
 @instruction

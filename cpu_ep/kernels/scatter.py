@@ -15,6 +15,7 @@ from cpu_ep.kernels.elementwise import cut
 from cpu_ep.kernels.intrinsics import (
     Pointer,
     advance,
+    every,
     helper,
     load,
     local,
@@ -88,8 +89,10 @@ def _share(first: int, last: int, pointers: Any, extents: Any, strides: Any, spl
     return pointers, extents, count
 
 
-def elements(reduction: str, parts: int, negative: bool) -> Callable[..., None]:
-    update, resolve = _updater(reduction, 1), _resolver(parts, negative)
+def elements(reduction: str, parts: int, negative: bool, lanes: int) -> Callable[..., None]:
+    """With several `lanes`, the inner loop is contiguous, and a vector of equal indices is one update."""
+    update, update_vector = _updater(reduction, 1), _updater(reduction, lanes)
+    resolve = _resolver(parts, negative)
 
     def kernel(
         first: int, last: int, pointers: Any, extents: Any, strides: Any, split: Any, axes: Any, step: int,
@@ -100,8 +103,21 @@ def elements(reduction: str, parts: int, negative: bool) -> Callable[..., None]:
         for outer in range(count):
             start = locate(pointers, extents[:-2], strides, outer)
             for row in range(extents[-2]):
-                line = advance(start, strides[-2], row)
-                for column in range(extents[-1]):
+                line, done = advance(start, strides[-2], row), 0
+                y, source, indices = line
+                _, next_source, next_indices = advance(line, strides[-2], ROWS_AHEAD)
+                while lanes > 1 and done + lanes <= extents[-1]:
+                    prefetch(next_source + done)
+                    prefetch(next_indices + done)
+                    prefetch(next_indices + (done + lanes // 2))
+                    if not every(load(indices + done, lanes) == indices[done]):
+                        break
+                    offset = resolve(indices + done, step, axes, status)
+                    if offset < 0:
+                        return
+                    update_vector(y + (offset + done), source + done)
+                    done += lanes
+                for column in range(done, extents[-1]):
                     y, source, indices = advance(line, strides[-1], column)
                     offset = resolve(indices, step, axes, status)
                     if offset < 0:
@@ -111,7 +127,10 @@ def elements(reduction: str, parts: int, negative: bool) -> Callable[..., None]:
     return kernel
 
 
-def slices(reduction: str, parts: int, negative: bool, lanes: int, line: int) -> Callable[..., None]:
+def slices(
+    reduction: str, parts: int, negative: bool, lanes: int, line: int, is_short: bool
+) -> Callable[..., None]:
+    """If `is_short`, a run is exactly one vector."""
     update_vector, update_element = _updater(reduction, lanes), _updater(reduction, 1)
     resolve = _resolver(parts, negative)
 
@@ -123,7 +142,8 @@ def slices(reduction: str, parts: int, negative: bool, lanes: int, line: int) ->
         pointers, extents, count = _share(first, last, pointers, extents, strides, split)
         owner_mask = split[1] - 1 if split[0] < 0 else 0
         first_owner = first if split[0] < 0 else 0
-        length, whole = extents[-1], extents[-1] // lanes * lanes
+        length = lanes if is_short else extents[-1]
+        whole = length // lanes * lanes
         targets, sources = local(INT64, ROW_GROUP), local(INT64, ROW_GROUP)
         for outer in range(count):
             y, source, indices = locate(pointers, extents[:-2], strides, outer)
@@ -139,7 +159,7 @@ def slices(reduction: str, parts: int, negative: bool, lanes: int, line: int) ->
                 for i in range(mine):
                     ahead = min(i + ROWS_AHEAD, mine - 1)
                     to, run = y + targets[i], source + sources[i]
-                    for column in range(0, min(length, 4 * line), line):
+                    for column in range(0, min(length, 16 * line), line):
                         prefetch(y + (targets[ahead] + column))
                         prefetch(source + (sources[ahead] + column))
                     for column in range(0, whole, lanes):

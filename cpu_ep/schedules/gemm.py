@@ -20,7 +20,7 @@ from tercet.tensor import Tensor
 TILE_ROWS = 6
 # A panel of B this deep stays in L1, and blocks of A and of sums this large stay in L2.
 BLOCK_DEPTH = 256
-BLOCK_ROWS = 96
+BLOCK_ROWS = 192 if target.VECTOR_BYTES == 64 else 96
 BLOCK_COLUMNS = 256
 # Room for whole vectors at the end of a row. It also keeps rows out of each other's cache sets.
 ROW_SLACK = 16

@@ -18,6 +18,9 @@ OWNED_BLOCK_BYTES = 2048
 # Every owner reads every index, so more would gain little.
 MAX_OWNERS = 8
 UNPOOL_CHANNEL_GROUP = 32
+MAX_EQUAL_INDICES = 16
+# Coordinates and colours.
+SHORT_RUN = 4
 
 
 def schedule(scatter: Scatter, context: Context) -> list[Launch]:
@@ -53,16 +56,20 @@ def _launch(scatter: Scatter, reduction: str, context: Context) -> Launch:
     moves_runs = nest[-1].strides == (1, 1, 0)
     axis, parts = _split(scatter, nest, moves_runs, context.threads)
     if not moves_runs:
-        kernel = Kernel.of("scatter.elements", **structure)
+        # Graph networks repeat each edge's index along its features.
+        lanes = min(target.register_lanes(y.dtype), MAX_EQUAL_INDICES)
+        may_repeat = nest[-1].strides == (1, 1, 1) and len(scatter.axes) == 1 and run >= lanes
+        kernel = Kernel.of("scatter.elements", **structure, lanes=lanes if may_repeat else 1)
         return Launch(kernel, arguments | {"split": (axis, parts)}, parts, 3 * y.size)
-    if parts == 1 and run * itemsize >= target.CACHE_LINE:
+    if parts == 1:
         axis, parts = -1, 1 << (min(context.threads, MAX_OWNERS).bit_length() - 1)
-    lanes, line = target.lanes_within(run, y.dtype), target.CACHE_LINE // itemsize
+    is_short, line = run <= SHORT_RUN, target.CACHE_LINE // itemsize
+    lanes = run if is_short else target.lanes_within(run, y.dtype)
     arguments |= {
         "split": (axis, parts),
         "owner_shift": max(OWNED_BLOCK_BYTES // itemsize, run).bit_length() - 1,
     }
-    kernel = Kernel.of("scatter.slices", **structure, lanes=lanes, line=line)
+    kernel = Kernel.of("scatter.slices", **structure, lanes=lanes, line=line, is_short=is_short)
     return Launch(kernel, arguments, parts, y.size * (2 / lanes + 15 / run))
 
 

@@ -124,3 +124,16 @@ def test_sampling_reaches_past_2_to_the_31_elements():
     )
     y, z = run(proto, {"x": x, "g": np.ones((1, 1, 1, 2), np.float32), "r": np.ones((1, 4), np.float16)})
     assert (y.item(), z.item()) == (3, 3)
+
+
+@pytest.mark.parametrize("reduction", ["none", "add"])
+def test_scatter_follows_indices_that_repeat_along_only_part_of_a_row(reduction):
+    rng = np.random.default_rng(0)
+    indices = np.repeat(rng.integers(-9, 9, (70, 1)), 70, axis=1)
+    indices[np.arange(70), np.arange(70)] = rng.integers(-9, 9, 70)
+    node = f'ScatterElements<reduction="{reduction}">(x, i, u)'
+    proto = model(
+        f"g (float[9, 70] x, int64[70, 70] i, float[70, 70] u) => (float[9, 70] y) {{ y = {node} }}"
+    )
+    feeds = {"x": normal(9, 70), "i": indices, "u": normal(70, 70)}
+    np.testing.assert_array_equal(run(proto, feeds)[0], run_ort(proto, feeds)[0])
