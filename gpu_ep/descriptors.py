@@ -7,6 +7,10 @@ import numpy as np
 from tercet.primitives import Window
 from tercet.tensor import Shape
 
+# How cuDNN's engine is chosen, under ONNX Runtime's names: by its heuristics, by timing all that they list,
+# or from its short list of engines that take almost anything.
+SEARCHES = ("HEURISTIC", "EXHAUSTIVE", "DEFAULT")
+
 
 class Matrix(NamedTuple):
     """A batch of column-major matrices, as BLAS stores them. Strides count elements."""
@@ -49,6 +53,7 @@ class Convolution(NamedTuple):
     window: Window
     use_tf32: bool
     deterministic: bool
+    search: str = SEARCHES[0]
 
 
 Descriptor = Gemm | Convolution

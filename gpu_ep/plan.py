@@ -13,6 +13,7 @@ import numpy as np
 
 from gpu_ep.compiler import compile_launch, pack_arguments
 from gpu_ep.devices.base import Allocation, Command, Device, Span
+from gpu_ep.routines import with_routines
 from gpu_ep.schedules import schedule
 from gpu_ep.schedules.context import ALIGNMENT, STATUS_WORDS, Context
 from gpu_ep.steps import Launch, LibraryCall, Memset, Step
@@ -63,15 +64,14 @@ class ScheduledProgram:
 
     def __init__(self, program: Program, context: Context, device: Device) -> None:
         self.inputs, self.outputs = program.inputs, program.outputs
-        self.steps = [step for primitive in program.primitives for step in schedule(primitive, context)]
+        steps = [step for primitive in program.primitives for step in schedule(primitive, context)]
+        self.steps, self.routines = with_routines(steps, device)
         self.checked = context.checked
         self.status = Tensor(
             context.status_buffer, dtypes.INT64, (len(self.checked), STATUS_WORDS), (STATUS_WORDS, 1)
         )
         if self.checked:
             self.steps.insert(0, Memset(self.status))
-        descriptors = {step.descriptor for step in self.steps if isinstance(step, LibraryCall)}
-        self.routines = {descriptor: device.routine(descriptor) for descriptor in descriptors}
         self.workspaces = [
             Buffer(self.routines[step.descriptor].workspace_bytes if isinstance(step, LibraryCall) else 0)
             for step in self.steps

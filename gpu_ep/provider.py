@@ -8,7 +8,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from gpu_ep.descriptors import Convolution, Descriptor, Gemm
+from gpu_ep import fusion
+from gpu_ep.descriptors import SEARCHES, Convolution, Descriptor, Gemm
 from gpu_ep.devices.discovery import open_device
 from gpu_ep.plan import Plan, Residence
 from gpu_ep.schedules import has_schedule
@@ -19,15 +20,22 @@ from tercet.ops import definition_of
 from tercet.options import SessionOptions
 from tercet.plan.bind import Program
 from tercet.plan.lowering import LoweringProvider
-from tercet.primitives import Conv, MatMul
+from tercet.primitives import Conv, MatMul, Primitive
 from tercet.provider import Region
 from tercet.tensor import Layout
 
-_OPTIONS = ("layout", "emulate", "device_id", "prefer_nhwc", "use_tf32", "assume_unique_indices")
+_OPTIONS = (
+    "layout",
+    "emulate",
+    "device_id",
+    "prefer_nhwc",
+    "use_tf32",
+    "assume_unique_indices",
+    "cudnn_conv_algo_search",
+)
 _ONLY_IN_ONNX_RUNTIME = (
     "arena_extend_strategy",
     "cudnn_conv1d_pad_to_nc1d",
-    "cudnn_conv_algo_search",
     "cudnn_conv_use_max_workspace",
     "do_copy_in_default_stream",
     "enable_cuda_graph",
@@ -59,7 +67,11 @@ class CudaProvider(LoweringProvider):
         self.device = open_device(self.count("device_id"), self.flag("emulate"))
         self._residence = Residence(self.device)
         self._context = Context(
-            self.device.sm_count, session_options.use_deterministic_compute, unique, use_tf32
+            self.device.sm_count,
+            session_options.use_deterministic_compute,
+            unique,
+            use_tf32,
+            self.choice("cudnn_conv_algo_search", SEARCHES),
         )
 
     def supports(self, node: ir.Node) -> str | None:
@@ -76,6 +88,9 @@ class CudaProvider(LoweringProvider):
             ):
                 return reason
         return None
+
+    def can_fuse(self, primitive: Primitive) -> bool:
+        return fusion.can_fuse(primitive)
 
     def automatic_layout(self, node: ir.Node) -> Layout | None:
         # Tensor cores want channels last, and cuDNN would otherwise transpose around every call.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -124,16 +124,17 @@ class Memset:
 
 @dataclass(frozen=True)
 class LibraryCall:
-    """y = a times b, or a convolved with b, as the descriptor says."""
+    """Writes y, from the operands that the descriptor lists."""
 
     descriptor: Descriptor
-    a: Tensor
-    b: Tensor
+    operands: tuple[Tensor, ...]
     y: Tensor
+    # The steps that give the same y, should the library decline the descriptor.
+    otherwise: Callable[[], list[Step]] | None = None
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [self.a, self.b, self.y]
+        return [*self.operands, self.y]
 
 
 Step = Launch | Memset | LibraryCall

@@ -21,9 +21,9 @@ class Span(NamedTuple):
 
 
 class Routine(NamedTuple):
-    """A library call with its algorithm chosen. `run` takes the addresses of a, b, y and a workspace."""
+    """A library call with its algorithm chosen. `run` takes the addresses of the operands, y and a workspace."""
 
-    run: Callable[[int, int, int, int], None]
+    run: Callable[..., None]
     workspace_bytes: int
 
 
@@ -69,7 +69,7 @@ class Device(ABC):
 
     @abstractmethod
     def routine(self, descriptor: Descriptor) -> Routine:
-        """A matrix product or a convolution."""
+        """Raises ProviderError if the library declines."""
 
     @abstractmethod
     def synchronize(self) -> None: ...

@@ -13,7 +13,7 @@ import numpy as np
 
 from gpu_ep import emulator
 from gpu_ep.compiler import CompiledKernel
-from gpu_ep.descriptors import Descriptor, Gemm
+from gpu_ep.descriptors import Descriptor
 from gpu_ep.devices import numpy_library
 from gpu_ep.devices.base import Command, Device, Routine, Span
 from tercet.errors import ProviderError
@@ -125,8 +125,7 @@ class EmulatedDevice(Device):
 
     def routine(self, descriptor: Descriptor) -> Routine:
         self._immediate("choose an algorithm")
-        function = numpy_library.gemm if isinstance(descriptor, Gemm) else numpy_library.convolve
-        return Routine(lambda a, b, y, workspace: self._queue(function, self.memory, descriptor, a, b, y), 0)
+        return Routine(functools.partial(self._queue, numpy_library.run, self.memory, descriptor), 0)
 
     def synchronize(self) -> None:
         self._immediate("synchronise")

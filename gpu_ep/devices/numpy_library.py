@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from gpu_ep.descriptors import Convolution, Gemm, Image, Matrix
+from gpu_ep.descriptors import Convolution, Descriptor, Gemm, Image, Matrix
 from gpu_ep.emulator import LaunchError, Memory, MisalignedError
 from gpu_ep.steps import VECTOR_BYTES
 from tercet import dtypes
@@ -13,6 +13,14 @@ from tercet import dtypes
 def _check_alignment(address: int, alignment: int) -> None:
     if address % alignment:
         raise MisalignedError(f"{address:#x} is not the multiple of {alignment} that the library expects")
+
+
+def run(memory: Memory, call: Descriptor, *addresses: int) -> None:
+    """The last address is that of a workspace, which is not needed here."""
+    if isinstance(call, Gemm):
+        gemm(memory, call, *addresses[:-1])
+    else:
+        convolve(memory, call, *addresses[:-1])
 
 
 def gemm(memory: Memory, call: Gemm, a: int, b: int, y: int) -> None:

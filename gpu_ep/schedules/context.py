@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from gpu_ep.descriptors import SEARCHES
 from gpu_ep.steps import VECTOR_BYTES
 from tercet import dtypes
 from tercet.primitives import Primitive
@@ -26,6 +27,7 @@ class Context:
     deterministic: bool = False
     assume_unique_indices: bool = False
     use_tf32: bool = False
+    conv_search: str = SEARCHES[0]
     # Shared by the plans of a session.
     relaid_constants: WeakKeyDictionary[Buffer, dict[Hashable, Tensor]] = field(
         default_factory=WeakKeyDictionary

@@ -26,9 +26,10 @@ def schedule(conv: Conv, context: Context) -> list[Step]:
         window.with_rank(max(y.rank - 2, 2)),
         context.use_tf32,
         context.deterministic,
+        context.conv_search,
     )
     moving_y = [] if is_direct else copy(y, conv.y, context)
-    return [*padding, *moving_x, *moving_w, LibraryCall(descriptor, x, w, y), *moving_y]
+    return [*padding, *moving_x, *moving_w, LibraryCall(descriptor, (x, w), y), *moving_y]
 
 
 def _image(tensor: Tensor, layout: Layout) -> Image:

@@ -20,7 +20,7 @@ def schedule(product: MatMul, context: Context) -> list[Step]:
     left, right, result = _matrix(b), _matrix(a), _matrix(y)
     assert left and right and result
     descriptor = Gemm(y.dtype, math.prod(y.shape[:-2]), left, right, result, context.use_tf32)
-    return [*moving_a, *moving_b, LibraryCall(descriptor, b, a, y)]
+    return [*moving_a, *moving_b, LibraryCall(descriptor, (b, a), y)]
 
 
 def _matrix(tensor: Tensor) -> Matrix | None:

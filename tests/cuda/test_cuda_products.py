@@ -88,7 +88,7 @@ def test_weights_are_relaid_once_for_all_batch_sizes():
     proto = model("g (float[N,4,5,5] x) => (float[] y) { y = Conv(x, w) }", w=normal(4, 4, 3, 3))
     nhwc = session(proto, cuda("NHWC"))
     steps = [step for n in (1, 2) for step in ResidentRun(nhwc, {"x": normal(n, 4, 5, 5)}).steps]
-    first, second = (step.b for step in steps if isinstance(step, LibraryCall))
+    first, second = (step.operands[1] for step in steps if isinstance(step, LibraryCall))
     assert first.is_constant and first.buffer is second.buffer
 
 
