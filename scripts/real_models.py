@@ -81,6 +81,33 @@ def resnet50_torchscript(path: Path) -> None:
 
 
 @recipe
+def mobilenet_v3(path: Path) -> None:
+    """MobileNetV3-Large, with random weights"""
+    import torch
+    from benchmarks import torch_convolutional
+
+    torch.manual_seed(0)
+    model, inputs = torch_convolutional.mobilenet_v3(), {"pixel_values": torch.zeros(2, 3, 224, 224)}
+    axes = batched("logits") | {"pixel_values": {0: "batch", 2: "height", 3: "width"}}
+    export(path, model, model, inputs, ["logits"], dynamic_axes=axes)
+
+
+@recipe
+def detector_head(path: Path) -> None:
+    """the box and mask branches of Mask R-CNN, with random weights"""
+    import torch
+    from benchmarks.torch_convolutional import DetectorHead
+
+    torch.manual_seed(0)
+    model, outputs = DetectorHead(), ["scores", "deltas", "masks"]
+    features, boxes = torch.zeros(2, model.CHANNELS, 8, 8), torch.zeros(3, 4)
+    inputs = {"features": features, "boxes": boxes, "images": torch.zeros(3, dtype=torch.int64)}
+    axes = {name: {0: "boxes"} for name in ("boxes", "images", *outputs)}
+    axes["features"] = {0: "batch", 2: "height", 3: "width"}
+    export(path, model, model, inputs, outputs, dynamic_axes=axes)
+
+
+@recipe
 def minilm(path: Path) -> None:
     """Xenova/all-MiniLM-L6-v2"""
     shutil.copyfile(download(MINILM, "onnx/model.onnx"), path)
