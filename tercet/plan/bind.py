@@ -45,8 +45,11 @@ class Binder:
         }
         self._derived = Derived(self._constants.values())
 
-    def bind(self, arrays: Sequence[Any]) -> Program:
-        """Raises InputError, naming the node, if the nodes cannot take inputs like these."""
+    def lower(self, arrays: Sequence[Any]) -> tuple[Trace, list[Tensor], dict[ir.Value, Tensor]]:
+        """The primitives, the inputs and every value's tensor.
+
+        Raises InputError, naming the node, if the nodes cannot take inputs like these.
+        """
         region = self._region
         inputs = [Tensor.empty(a.shape, stored_as(dtype_of(v))) for v, a in zip(region.inputs, arrays)]
         tensors = self._constants | dict(zip(region.inputs, inputs))
@@ -56,6 +59,11 @@ class Binder:
         trace = Trace(_evaluate_on_host, self._derived)
         for node in region.nodes:
             self._lower(trace, node, tensors)
+        return trace, inputs, tensors
+
+    def bind(self, arrays: Sequence[Any]) -> Program:
+        region = self._region
+        trace, inputs, tensors = self.lower(arrays)
         taken = {tensor.buffer for tensor in inputs}
         outputs = []
         for value in region.outputs:
