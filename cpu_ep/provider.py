@@ -9,6 +9,7 @@ import onnx_ir as ir
 from cpu_ep.memory import Workspace, aligned_bytes
 from cpu_ep.plan import Plan
 from cpu_ep.schedules import Context, gemm, schedule
+from cpu_ep.workers import WORKERS
 from tercet import registry
 from tercet.options import SessionOptions
 from tercet.plan.bind import Program
@@ -47,6 +48,10 @@ class CpuProvider(LoweringProvider):
             return Plan(steps, program.inputs, program.outputs, self._threads, workspaces)
 
         return plan
+
+    def rest(self) -> None:
+        """Leave the cores to another pool of threads."""
+        WORKERS.rest()
 
     def evaluate(self, primitives: Sequence[Primitive]) -> None:
         """Run primitives that read only constants, now. What they write becomes constant."""

@@ -14,7 +14,7 @@ BASE_ABSOLUTE, BASE_WORKSPACE, BASE_ARRAYS = range(3)
 # The pool. Words that different threads write are a pair of cache lines apart.
 LINE = 16
 POOL_BUSY, POOL_JOBS, POOL_RELEASE, POOL_ACQUIRE = range(4)
-POOL_OPEN_JOB, POOL_STEP, POOL_BASES, POOL_THREADS = range(LINE, LINE + 4)
+POOL_OPEN_JOB, POOL_STEP, POOL_BASES, POOL_THREADS, POOL_RESTING = range(LINE, LINE + 5)
 POOL_ACTIVE = 2 * LINE
 POOL_SEATS = 3 * LINE
 # One seat for each thread.

@@ -37,6 +37,10 @@ class _Workers:
         # The calling thread counts.
         self.threads = 1
 
+    def rest(self) -> None:
+        """Idle workers sleep at once instead of spinning, until the next job."""
+        self._words[r.POOL_RESTING] = 1
+
     def grow(self, threads: int) -> None:
         address = native.address_of(Kernel.of("runner.worker"), None)
         serve = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(address)

@@ -77,6 +77,7 @@ def share(pool: Pointer, step_address: int, bases: int) -> None:
     for thread in range(threads):
         pool[r.POOL_SEATS + thread * r.LINE + r.SEAT_NEXT_CHUNK] = thread * step[r.STEP_CHUNKS] // threads
     pool[r.POOL_JOBS] += 1
+    pool[r.POOL_RESTING] = 0
     atomic("xchg", pool + r.POOL_OPEN_JOB, pool[r.POOL_JOBS])
     for thread in range(1, threads):
         seat = pool + r.POOL_SEATS + thread * r.LINE
@@ -137,7 +138,7 @@ def worker() -> Callable[..., None]:
                     work(pool, thread)
                     spins = 0
                 atomic("add", pool + r.POOL_ACTIVE, -1)
-            elif spins < SPINS_BEFORE_SLEEP:
+            elif spins < SPINS_BEFORE_SLEEP and not atomic_load(pool + r.POOL_RESTING):
                 spins += 1
                 pause()
             else:
