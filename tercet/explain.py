@@ -65,7 +65,9 @@ class NodeRecord:
                 else "a container, kept by the host"
             )
         reasons = [f"not on {refusal}" for refusal in self.refusals] or ["first provider"]
-        if definition.is_cold:
+        if self.region.fallback:
+            reasons.append(f"run by the CPU provider instead: {self.region.fallback}")
+        if definition.is_cold and not self.region.provider.takes_cold:
             reasons.append("cold operator, run by NumPy")
         if self.layout and self.layout.converts_input:
             reasons.append(f"input converted to {self.layout.layout}")

@@ -1,6 +1,6 @@
 """Takes a loaded model along its path: simplify, partition, assign layouts, compile."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
@@ -16,7 +16,7 @@ from tercet.provider import Provider
 
 def prepare(
     model: ir.Model, providers: Sequence[Provider], options: SessionOptions
-) -> tuple[Executor, Explanation]:
+) -> tuple[Executor, Callable[[], Explanation]]:
     """The executor takes the graph's inputs that are not constants."""
     nodes = list(model.graph.all_nodes())
     removed = simplify(model)
@@ -31,4 +31,4 @@ def prepare(
 
     host = HostProvider(options, prepare_graph)
     executor = prepare_graph(model.graph, is_body=False)
-    return executor, explain(nodes, removed, records)
+    return executor, lambda: explain(nodes, removed, records)

@@ -42,6 +42,8 @@ class Region:
     # Outputs that only this provider's later regions read, which may therefore stay on its device.
     device_outputs: set[ir.Value] = field(default_factory=set)
     layouts: dict[ir.Node, Layout] = field(default_factory=dict)
+    # Why the CPU provider has had to run it instead, for the latest inputs that its own provider gave up on.
+    fallback: str | None = None
 
 
 class Provider(ABC):
@@ -50,6 +52,8 @@ class Provider(ABC):
     name: ClassVar[str]
     # False for a provider that lays tensors out by itself.
     takes_layouts: ClassVar[bool] = True
+    # Whether `supports` is also asked about cold operators. Each that it takes is a region of its own.
+    takes_cold: ClassVar[bool] = False
 
     def __init__(self, options: Mapping[str, Any], session_options: SessionOptions) -> None:
         self.options = dict(options)
@@ -62,6 +66,10 @@ class Provider(ABC):
     @abstractmethod
     def compile(self, region: Region) -> CompiledRegion:
         """A thread-safe function from the region's inputs to its outputs."""
+
+    def declines(self, region: Region) -> str | None:
+        """Why a region that borders on another provider's is not worth taking, if it is not."""
+        return None
 
     def layout_for(self, node: ir.Node) -> Layout | None:
         """The layout for a layout-sensitive node, or None to take its input as it comes."""

@@ -48,7 +48,7 @@ class InferenceSession:
         self._overrides = Overrides(model, self._providers, self._options)
         self._feeds = Feeds([value for value in graph.inputs if not value.is_initializer()])
         declared = [(value.name or "", declared_shape(value)) for value in graph.outputs]
-        self._executor, self._explanation = prepare(model, self._providers, self._options)
+        self._executor, self._explain = prepare(model, self._providers, self._options)
         self._outputs = [
             NodeArg(name, type_name(value.type), (declared_shape(value) if shape is None else shape) or [])
             for value, (name, shape) in zip(graph.outputs, declared)
@@ -103,7 +103,7 @@ class InferenceSession:
 
     def explain(self) -> Explanation:
         """Where each node of the model runs, in which layout, and why."""
-        return Explanation(self._explanation)
+        return self._explain()
 
     def get_inputs(self) -> list[NodeArg]:
         return copy.deepcopy(self._feeds.arguments)
