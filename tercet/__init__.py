@@ -1,5 +1,6 @@
 """Tercet: an ONNX inference runtime with CUDA, OpenVINO and CPU providers, and ONNX Runtime's Python API."""
 
+from tercet.binding import IOBinding
 from tercet.errors import (
     Error,
     InputError,
@@ -14,6 +15,7 @@ from tercet.feeds import NodeArg
 from tercet.options import ExecutionMode, GraphOptimizationLevel, RunOptions, SessionOptions
 from tercet.registry import get_all_providers, get_available_providers
 from tercet.session import InferenceSession
+from tercet.values import OrtValue
 
 __version__ = "0.1.0"
 
@@ -22,11 +24,13 @@ __all__ = [
     "ExecutionMode",
     "Explanation",
     "GraphOptimizationLevel",
+    "IOBinding",
     "InferenceSession",
     "InputError",
     "ModelError",
     "NodeArg",
     "OptionError",
+    "OrtValue",
     "Placement",
     "ProviderError",
     "ProviderWarning",

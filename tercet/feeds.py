@@ -11,6 +11,8 @@ from tercet import dtypes
 from tercet.errors import InputError, UnsupportedError
 from tercet.graph.nodes import dtype_of
 from tercet.graph.types import MapType, is_tensor, type_name
+from tercet.memory import DeviceArray, to_host
+from tercet.values import unwrapped
 
 
 @dataclass(frozen=True)
@@ -51,12 +53,15 @@ class Feeds:
         for value, shape in zip(inputs, self._shapes):
             value.shape = None if shape is None else ir.Shape(shape)
 
+    def require(self, name: str) -> None:
+        if name not in self.names:
+            raise InputError(f"the model has no input {name!r}; its inputs are {self.names}")
+
     def arrays(self, feed: Mapping[str, Any]) -> list[Any]:
         if not isinstance(feed, Mapping):
             raise InputError(f"the inputs must be a dict from name to array, not {type(feed).__name__}")
         for name in feed:
-            if name not in self.names:
-                raise InputError(f"the model has no input {name!r}; its inputs are {self.names}")
+            self.require(name)
         required = (
             name for name, kind in zip(self.names, self._types) if not isinstance(kind, ir.OptionalType)
         )
@@ -69,13 +74,18 @@ class Feeds:
 
 
 def _checked(name: str, given: Any, kind: Any, shape: list[int | str | None] | None = None) -> Any:
+    if type(given) is not np.ndarray:
+        try:
+            given = unwrapped(given)
+        except InputError as error:
+            raise InputError(f"input {name!r}: {error}") from None
     if isinstance(kind, ir.OptionalType):
-        return None if given is None else _checked(name, given, kind.elem_type)
+        return None if given is None else to_host(_checked(name, given, kind.elem_type))
     if isinstance(kind, ir.SequenceType | MapType):
         if not isinstance(given, Mapping if isinstance(kind, MapType) else list | tuple):
             raise InputError(f"input {name!r} must be a {type_name(kind)}, and is {type(given).__name__}")
         if isinstance(kind, ir.SequenceType):
-            return [_checked(name, item, kind.elem_type) for item in given]
+            return [to_host(_checked(name, item, kind.elem_type)) for item in given]
         given = dict(given)
         keys = _checked(name, list(given), ir.TensorType(kind.key), [None])
         return dict(zip(keys.tolist(), _checked(name, list(given.values()), kind.elem_type, [None]).tolist()))
@@ -85,11 +95,15 @@ def _checked(name: str, given: Any, kind: Any, shape: list[int | str | None] | N
         fixed = [(want, have) for want, have in zip(shape, array.shape) if isinstance(want, int)]
         if len(shape) != array.ndim or any(want != have for want, have in fixed):
             raise InputError(f"input {name!r} must have shape {shape}, and has {list(array.shape)}")
-    return np.require(array, dtype, requirements=["C", "A", "E"])
+    return array if isinstance(array, DeviceArray) else np.require(array, dtype, requirements=["C", "A", "E"])
 
 
-def _as_array(name: str, given: Any, dtype: np.dtype) -> np.ndarray:
+def _as_array(name: str, given: Any, dtype: np.dtype) -> np.ndarray | DeviceArray:
     wanted = f"input {name!r} must be {dtypes.name_of(dtype)}"
+    if isinstance(given, DeviceArray):
+        if given.dtype != dtype:
+            raise InputError(f"{wanted}, and is {given.dtype.name}")
+        return given
     try:
         array = np.asarray(given, dtypes.STRING if dtype == dtypes.STRING else None)
         if dtype == dtypes.STRING:

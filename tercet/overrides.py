@@ -40,6 +40,11 @@ class Overrides:
         feeds, executor = self._variant(self._names.intersection(feed))
         return executor, feeds.arrays(feed)
 
+    def close(self) -> None:
+        if self._names:
+            self._names = frozenset()
+            del self._variant
+
 
 def _variant(
     original: ir.Model, providers: Sequence[Provider], options: SessionOptions, names: frozenset[str]

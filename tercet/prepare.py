@@ -1,6 +1,6 @@
 """Takes a loaded model along its path: simplify, partition, assign layouts, compile."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import onnx_ir as ir
 
@@ -22,13 +22,13 @@ def prepare(
     removed = simplify(model)
     records: list[NodeRecord] = []
 
-    def prepare_graph(graph: ir.Graph, is_body: bool = True) -> Executor:
+    def prepare_graph(graph: ir.Graph, passed_on: Collection[int] = ()) -> Executor:
         parts = partition(graph, providers, host)
         for region in parts.regions:
             layouts = assign_layouts(region) if region.provider.takes_layouts else {}
             records.extend(NodeRecord(n, region, parts.refusals[n], layouts.get(n)) for n in region.nodes)
-        return Executor(graph, parts.regions, is_body)
+        return Executor(graph, parts.regions, graph is not model.graph, passed_on)
 
     host = HostProvider(options, prepare_graph)
-    executor = prepare_graph(model.graph, is_body=False)
+    executor = prepare_graph(model.graph)
     return executor, lambda: explain(nodes, removed, records)

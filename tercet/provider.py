@@ -5,25 +5,21 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
-import numpy as np
 import onnx_ir as ir
 
-from tercet.errors import OptionError
+from tercet.errors import OptionError, ProviderError
+from tercet.memory import DeviceMemory
 from tercet.options import SessionOptions
 from tercet.tensor import Layout
 
-
-class DeviceArray(Protocol):
-    """A row-major value that a provider keeps on its device between two of its own regions."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-
 # Host values are C-contiguous NumPy arrays. A region never changes its inputs, and its outputs are new.
-Array = np.ndarray | DeviceArray
+#
+# The regions of a provider that has a `memory` also take row-major `DeviceArray`s in it, except as deciding
+# inputs, and may get a second argument: a `Target` for each output. A target is a wish. A region that
+# cannot write to an array, as when its shape or type is wrong, returns a new one, on the device or the host.
+# All work has finished when a region returns.
 CompiledRegion = Callable[[Sequence[Any]], list[Any]]
 
 
@@ -52,6 +48,8 @@ class Provider(ABC):
     name: ClassVar[str]
     # False for a provider that lays tensors out by itself.
     takes_layouts: ClassVar[bool] = True
+    # Where its regions can read and write arrays other than the host's.
+    memory: DeviceMemory | None = None
     # Whether `supports` is also asked about cold operators. Each that it takes is a region of its own.
     takes_cold: ClassVar[bool] = False
 
@@ -71,6 +69,14 @@ class Provider(ABC):
         """Why a region that borders on another provider's is not worth taking, if it is not."""
         return None
 
+    @classmethod
+    def open_memory(cls, device_type: str, device_id: int) -> DeviceMemory:
+        """The memory of a device that `registry` lists for this provider, for values made outside a session."""
+        raise ProviderError(f"{cls.name} cannot hold values on {device_type}")
+
+    def close(self) -> None:  # noqa: B027
+        """Gives back what dropping the compiled regions would not. They are not called afterwards."""
+
     def layout_for(self, node: ir.Node) -> Layout | None:
         """The layout for a layout-sensitive node, or None to take its input as it comes."""
         return None
@@ -89,9 +95,9 @@ class Provider(ABC):
                 return choice
         raise OptionError(f"{self.name} option {key!r} is {given!r}; it can be {', '.join(choices)}")
 
-    def flag(self, key: str) -> bool:
-        """A yes-or-no option, off by default. ONNX Runtime users write these as strings too."""
-        return self.choice(key, ("False", "True", "0", "1")) in ("True", "1")
+    def flag(self, key: str, default: bool = False) -> bool:
+        """A yes-or-no option. ONNX Runtime users write these as strings too."""
+        return self.choice(key, (str(default), str(not default), "0", "1")) in ("True", "1")
 
     def count(self, key: str) -> int:
         """An option that is a whole number, 0 by default."""

@@ -9,7 +9,8 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from tercet.errors import OptionError, ProviderError, ProviderWarning
+from tercet.errors import InputError, OptionError, ProviderError, ProviderWarning
+from tercet.memory import DeviceMemory
 from tercet.options import ProviderList, SessionOptions
 from tercet.provider import Provider
 
@@ -21,6 +22,10 @@ _CLASSES = {
     OPENVINO: ("ov_ep.provider", "OpenVinoProvider"),
     CPU: ("cpu_ep.provider", "CpuProvider"),
 }
+# The provider whose `open_memory` serves each device type that an OrtValue can be on.
+_DEVICE_TYPES = {"cuda": CUDA, "emulated_cuda": CUDA}
+# DLPack's numbers for devices. The emulator's is one that no library would mistake for memory that it can read.
+DLPACK_TYPES = {"cuda": 2, "emulated_cuda": 1002}
 _ONLY_IN_ONNX_RUNTIME = [
     f"{name}ExecutionProvider"
     for name in (
@@ -57,8 +62,36 @@ _ONLY_IN_ONNX_RUNTIME = [
 def create(name: str, options: Mapping[str, Any], session_options: SessionOptions) -> Provider:
     if name in _ONLY_IN_ONNX_RUNTIME:
         raise ProviderError("Tercet has no such provider; list cuda, openvino or cpu instead")
+    return _class_of(name)(options, session_options)
+
+
+def _class_of(name: str) -> type[Provider]:
     module, class_name = _CLASSES[name]
-    return getattr(importlib.import_module(module), class_name)(options, session_options)
+    return getattr(importlib.import_module(module), class_name)
+
+
+def memory_named(device_type: str, device_id: int) -> DeviceMemory | None:
+    """None for the host's."""
+    name = str(device_type).lower()
+    if name == "cpu":
+        return None
+    if name not in _DEVICE_TYPES:
+        raise OptionError(f"unknown device type {device_type!r}; it can be cpu, {', '.join(_DEVICE_TYPES)}")
+    if not isinstance(device_id, int) or device_id < 0:
+        raise OptionError(f"device_id is {device_id!r}; it must be a whole number")
+    return _open_memory(name, device_id)
+
+
+def memory_for_dlpack(number: int, device_id: int) -> DeviceMemory:
+    for device_type, known in DLPACK_TYPES.items():
+        if number == known:
+            return _open_memory(device_type, device_id)
+    raise InputError(f"arrays on DLPack's device type {number} are not supported; copy it to the CPU or CUDA")
+
+
+@functools.cache
+def _open_memory(device_type: str, device_id: int) -> DeviceMemory:
+    return _class_of(_DEVICE_TYPES[device_type]).open_memory(device_type, device_id)
 
 
 @functools.cache

@@ -1,21 +1,27 @@
 """InferenceSession: takes a model along its path, from loading to running."""
 
 import copy
+import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 
 from tercet import registry
-from tercet.errors import InputError, OptionError
+from tercet.binding import IOBinding
+from tercet.errors import Error, InputError, OptionError
+from tercet.execute import Executor
 from tercet.explain import Explanation
 from tercet.feeds import Feeds, NodeArg, declared_shape
 from tercet.graph.load import ModelSource, load
 from tercet.graph.types import type_name
+from tercet.memory import DeviceArray
 from tercet.options import ProviderList, RunOptions, SessionOptions
 from tercet.overrides import Overrides
 from tercet.prepare import prepare
 from tercet.provider import CompiledRegion
+from tercet.values import OrtValue
 
 
 class InferenceSession:
@@ -42,13 +48,15 @@ class InferenceSession:
                 raise OptionError("provider_options needs one dict for each provider")
             listed = list(zip(listed or (), provider_options))  # type: ignore[arg-type]
         self._providers = registry.resolve(listed, self._options)
+        self._memories = {p.memory.location: p.memory for p in self._providers if p.memory}
 
         model = load(path_or_bytes)
         graph = model.graph
         self._overrides = Overrides(model, self._providers, self._options)
         self._feeds = Feeds([value for value in graph.inputs if not value.is_initializer()])
         declared = [(value.name or "", declared_shape(value)) for value in graph.outputs]
-        self._executor, self._explain = prepare(model, self._providers, self._options)
+        executor, self._explain = prepare(model, self._providers, self._options)
+        self._prepared: Executor | None = executor
         self._outputs = [
             NodeArg(name, type_name(value.type), (declared_shape(value) if shape is None else shape) or [])
             for value, (name, shape) in zip(graph.outputs, declared)
@@ -81,17 +89,76 @@ class InferenceSession:
                 run, arrays = self._check(input_feed)
             results = run(arrays)
         except MemoryError as error:
-            raise InputError(f"there is not enough memory for these inputs: {error}") from None
+            raise _too_large(error) from None
         return results if positions is None else [results[position] for position in positions]
 
     def _check(self, feed: Mapping[str, Any]) -> tuple[CompiledRegion, list[Any]]:
-        if self._overrides.are_in(feed):
-            return self._overrides.check(feed)
-        arrays = self._feeds.arrays(feed)
-        run = self._executor.shortcut(arrays)
+        executor, arrays = self._admit(feed)
+        if executor is not self._prepared or DeviceArray in map(type, arrays):
+            return executor, arrays
+        run = executor.shortcut(arrays)
         if self._feeds.are_plain:
             self._latest = ([(name, a.dtype, a.shape) for name, a in zip(self._feeds.names, arrays)], run)
         return run, arrays
+
+    @property
+    def _executor(self) -> Executor:
+        if (executor := self._prepared) is None:
+            raise Error("this session has been closed")
+        return executor
+
+    def _admit(self, feed: Mapping[str, Any]) -> tuple[Executor, list[Any]]:
+        executor = self._executor
+        if self._overrides.are_in(feed):
+            executor, arrays = self._overrides.check(feed)
+        else:
+            arrays = self._feeds.arrays(feed)
+        return executor, [self._adopted(a) if type(a) is DeviceArray else a for a in arrays]
+
+    def _adopted(self, array: DeviceArray) -> DeviceArray:
+        """The same array, handled by this session's provider if one is on that device."""
+        memory = self._memories.get(array.memory.location, array.memory)
+        return array if memory is array.memory else replace(array, memory=memory)
+
+    def _require_input(self, name: str) -> None:
+        if not self._overrides.are_in({name: None}):
+            self._feeds.require(name)
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
+        """The outputs are complete when this returns."""
+        if not isinstance(iobinding, IOBinding) or iobinding._session is not self:
+            raise InputError("run_with_iobinding takes what this session's io_binding() returns")
+        try:
+            iobinding._run()
+        except MemoryError as error:
+            raise _too_large(error) from None
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, Any],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        """Like `run`, and as in ONNX Runtime the outputs are on the host."""
+        return [OrtValue(value) for value in self.run(output_names, input_dict_ort_values, run_options)]
+
+    def close(self) -> None:
+        """Gives the session's memory back now. Values that it has returned stay valid."""
+        # Explaining needs the graph, and with it every weight.
+        self._explain = functools.partial(Explanation, self.explain())
+        self._prepared, self._latest = None, ((), None)
+        self._overrides.close()
+        for provider in self._providers:
+            provider.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     def _positions(self, names: Sequence[str]) -> list[int]:
         try:
@@ -122,3 +189,7 @@ class InferenceSession:
 
     def get_session_options(self) -> SessionOptions:
         return copy.copy(self._options)
+
+
+def _too_large(error: MemoryError) -> InputError:
+    return InputError(f"there is not enough memory for these inputs: {error}")
