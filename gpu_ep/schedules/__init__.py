@@ -5,6 +5,7 @@ import importlib
 from gpu_ep.schedules.context import Context
 from gpu_ep.steps import Step
 from tercet import primitives
+from tercet.plan.rows import Rows
 
 # Each of these modules has a function `schedule(primitive, context) -> list[Step]`.
 _MODULES = {
@@ -16,6 +17,8 @@ _MODULES = {
     primitives.Scatter: "scatter",
     primitives.RoiAlign: "roi_align",
     primitives.GridSample: "grid_sample",
+    primitives.Reduce: "rows",
+    Rows: "rows",
 }
 
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import onnx_ir as ir
 
 from tercet.options import GraphOptimizationLevel, SessionOptions
 from tercet.plan.bind import Binder, Program
 from tercet.plan.fuse import elide_copies, fuse
+from tercet.plan.fuse_rows import fuse_rows
 from tercet.primitives import Product
 from tercet.provider import CompiledRegion, Provider, Region
 from tercet.tensor import Layout
@@ -21,6 +22,9 @@ MAX_PLANS = 128
 
 class LoweringProvider(Provider):
     """A provider that runs the core's primitives. It takes the option `layout`."""
+
+    # Whether it has a schedule for `Rows`, and so wants chains of maps and reductions fused into them.
+    fuses_rows: ClassVar[bool] = False
 
     def __init__(self, options: Mapping[str, Any], session_options: SessionOptions) -> None:
         super().__init__(options, session_options)
@@ -50,7 +54,10 @@ class LoweringProvider(Provider):
 
         def bind(inputs: Sequence[Any]) -> CompiledRegion:
             program = binder.bind(inputs)
-            return plan(elide_copies(fuse(program, self.can_fuse) if fusing else program))
+            if fusing:
+                program = fuse(program, self.can_fuse)
+                program = fuse_rows(program) if self.fuses_rows else program
+            return plan(elide_copies(program))
 
         return binder.strings.wrap(PlanCache(region, bind))
 

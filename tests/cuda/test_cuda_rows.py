@@ -1,0 +1,132 @@
+"""Chains of maps and reductions on CUDA: one launch, in every regime, with the CPU provider's results."""
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+import support
+from cuda_audit import audit
+from row_graphs import TYPE_NAMES, random_chain
+from support import model, normal, relative_error
+
+from gpu_ep.devices.emulated import SM_COUNT
+
+# Sums are taken in another order than on the CPU, which can tip a 16-bit rounding.
+TOLERANCES = {"float64": 1e-13, "float32": 2e-6, "float16": 1e-3, "bfloat16": 8e-3}
+
+
+def checked(proto, feeds, **options):
+    report = audit(proto, feeds, **options)
+    results = [report.outputs, *([support.run(proto, feeds, support.cuda())] if support.ON_HARDWARE else [])]
+    for outputs in results:
+        for actual, expected in zip(outputs, support.run(proto, feeds), strict=True):
+            assert relative_error(actual, expected) <= TOLERANCES.get(expected.dtype.name, 0)
+    return report
+
+
+def graph(body, outputs="y", opset=23, constants=None, **feeds):
+    """The outputs take their types from the nodes."""
+    inputs = ", ".join(
+        f"{TYPE_NAMES.get(a.dtype.name, a.dtype.name)}[{','.join('?' * a.ndim)}] {name}"
+        for name, a in feeds.items()
+    )
+    proto = model(f"rows ({inputs}) => ({outputs}) {{ {body} }}", opset, **(constants or {}))
+    proto.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    return proto, feeds
+
+
+EXPORTED_LAYER_NORM = """
+    biased = Add(bias, x)  sum = Add(biased, residual)
+    mean = ReduceMean<axes = [-1]>(sum)  centred = Sub(sum, mean)
+    two = Constant<value_float = 2.0>()  squares = Pow(centred, two)  variance = ReduceMean<axes = [-1]>(squares)
+    epsilon = Constant<value_float = 1e-5>()  padded = Add(variance, epsilon)  spread = Sqrt(padded)
+    unit = Div(centred, spread)  scaled = Mul(unit, gain)  y = Add(scaled, shift)"""
+
+
+def exported_layer_norm(*shape):
+    vectors = {name: normal(shape[-1], seed=seed) for seed, name in enumerate(("bias", "gain", "shift"))}
+    return graph(
+        EXPORTED_LAYER_NORM, "y, sum", 14, x=normal(*shape), residual=normal(*shape, seed=1), **vectors
+    )
+
+
+def test_an_exported_layer_norm_takes_its_bias_and_residual_into_one_launch():
+    report = checked(*exported_layer_norm(2, 70, 384))
+    assert report.kernels == ["held"]
+    assert report.sector_use > 0.98 and report.blocks[0] >= SM_COUNT
+
+
+def test_new_shapes_share_a_kernel():
+    shapes = [(2, 70, 384), (1, 1, 384), (1, 9, 8), (3, 2, 4096)]
+    assert len({checked(*exported_layer_norm(*shape)).launches[0].kernel for shape in shapes}) == 1
+
+
+@pytest.mark.parametrize(("dtype", "length"), [(np.float32, 9), (np.float16, 64)])
+def test_a_scaled_and_masked_softmax_is_one_launch(dtype, length):
+    body = "scaled = Div(x, root)  masked = Add(scaled, mask)  y = Softmax(masked)"
+    mask = np.where(normal(2, 1, 1, length) > 0.5, -np.inf, 0).astype(dtype)
+    x, root = normal(2, 3, length, length, dtype=dtype), np.array([0.3], dtype)
+    report = checked(*graph(body, x=x, mask=mask, root=root))
+    assert report.kernels == ["held"] and report.block_sector_use > 0.75
+
+
+IMAGE = {"x": normal(2, 8, 5, 4), "gain": normal(8), "shift": normal(8, seed=1)}
+TOKENS = {"x": normal(2, 3, 16), "gain": normal(16), "shift": normal(16, seed=1)}
+CHANNELS_LAST = (
+    "t = Transpose<perm = [0, 3, 1, 2]>(x)  n = {}(t, gain, shift)  y = Transpose<perm = [0, 2, 3, 1]>(n)"
+)
+NORMALISATIONS = {
+    "LogSoftmax down columns": graph("y = LogSoftmax<axis = 1>(x)", x=IMAGE["x"]),
+    "Layer": graph("y, mean, inverse = LayerNormalization(x, gain, shift)", "y, mean, inverse", **TOKENS),
+    "RMS": graph(
+        "y = RMSNormalization(x, gain)", **{k: TOKENS[k].astype(ml_dtypes.bfloat16) for k in ("x", "gain")}
+    ),
+    "Skip": graph(
+        "y, m, i, sum = com.microsoft.SkipLayerNormalization(x, skip, gain, shift, shift)",
+        "y, sum",
+        skip=normal(2, 3, 16, seed=2),
+        **TOKENS,
+    ),
+    "Instance": graph("y = InstanceNormalization(x, gain, shift)", **IMAGE),
+    "Group and SiLU": graph(
+        "n = GroupNormalization<num_groups = 2>(x, gain, shift)  s = Sigmoid(n)  y = Mul(n, s)", **IMAGE
+    ),
+    "Instance in NHWC": graph(
+        CHANNELS_LAST.format("InstanceNormalization"), **IMAGE | {"x": normal(2, 5, 4, 8)}
+    ),
+    "Group in NHWC": graph(
+        CHANNELS_LAST.format("GroupNormalization<num_groups = 2>"), **IMAGE | {"x": normal(2, 5, 4, 8)}
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NORMALISATIONS)
+def test_a_normalisation_is_one_launch(name):
+    assert checked(*NORMALISATIONS[name]).kernels == ["held"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "kernels"),
+    [
+        ((3, 5000), 1, ["streamed"]),
+        ((1, 550_000), 1, ["reduce_part", "reduce_part", "finish_part"]),
+        ((2, 4501, 3), 1, ["reduce_part", "reduce_part", "finish_part"]),
+    ],
+)
+def test_long_rows_are_streamed_or_cut_into_parts(shape, axis, kernels):
+    report = checked(*graph(f"y = Softmax<axis = {axis}>(x)", x=normal(*shape)))
+    assert report.kernels == kernels and report.block_sector_use > 0.7
+    assert shape[1] < 100_000 or min(report.blocks) >= SM_COUNT
+
+
+def test_a_chain_keeps_each_rounding_to_16_bits():
+    body = "up = Add(x, big)  down = Sub(up, big)  top = ReduceMax<axes = [1]>(down)  y = Sub(down, top)"
+    proto, feeds = graph(body, opset=13, x=normal(4, 16, dtype=np.float16), big=np.array([512], np.float16))
+    report, rounded = audit(proto, feeds), feeds["x"] + feeds["big"] - feeds["big"]
+    assert report.kernels == ["held"]
+    np.testing.assert_array_equal(report.outputs[0], rounded - rounded.max(1, keepdims=True))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_chains_match_the_cpu(seed):
+    checked(*random_chain(seed, nodes=4))
