@@ -58,6 +58,7 @@ _LIBRARY_CALLS: dict[type, type[Descriptor]] = {Conv: Convolution, MatMul: Gemm}
 
 class CudaProvider(LoweringProvider):
     name = "CUDAExecutionProvider"
+    fuses_rows = True
 
     def __init__(self, options: Mapping[str, Any], session_options: SessionOptions) -> None:
         super().__init__(options, session_options)
