@@ -53,9 +53,11 @@ class Executor:
             i for i, v in enumerate(outputs) if not is_body and (v not in fresh or v in outputs[:i])
         ]
         # Each output's type and what is known of its shape, for a loop that runs no iteration.
+        declared = graph.meta.get("declared_shapes", ())
+        shapes = [hint if value.shape is None else value.shape for value, hint in zip(outputs, declared)]
         self.output_hints = [
-            (tuple(d if isinstance(d, int) else 0 for d in value.shape or ()), dtype_of(value))
-            for value in outputs
+            (tuple(max(d, 0) if isinstance(d, int) else 0 for d in shape or ()), dtype_of(value))
+            for value, shape in zip(outputs, shapes)
         ]
 
     def __call__(self, arrays: Sequence[Any], targets: Mapping[int, Target] | None = None) -> list[Any]:

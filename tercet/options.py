@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from tercet.errors import OptionError
 
 ProviderList = Sequence[str | tuple[str, Mapping[str, Any]]]
@@ -41,6 +43,8 @@ class SessionOptions:
     # Accepted for ONNX Runtime programs, and without effect.
     inter_op_num_threads: int = 0
     execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    execution_order: Any = 0
+    use_per_session_threads: bool = True
     enable_cpu_mem_arena: bool = True
     enable_mem_pattern: bool = True
     enable_mem_reuse: bool = True
@@ -60,10 +64,10 @@ class SessionOptions:
     @property
     def threads(self) -> int:
         wanted = self.intra_op_num_threads
-        if not isinstance(wanted, int) or not 0 <= wanted <= MAX_THREADS:
+        if not isinstance(wanted, int | np.integer) or not 0 <= wanted <= MAX_THREADS:
             raise OptionError(f"intra_op_num_threads is {wanted!r}; it can be 0 (automatic) to {MAX_THREADS}")
         usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return wanted or min(usable or 1, MAX_THREADS)
+        return int(wanted) or min(usable or 1, MAX_THREADS)
 
 
 @dataclass(kw_only=True, slots=True)

@@ -73,6 +73,10 @@ def _providers(arguments: argparse.Namespace) -> list[tuple[str, dict[str, Any]]
 
 def _random_input(argument: NodeArg, shape: tuple[int, ...] | None, rng: np.random.Generator) -> np.ndarray:
     """Integers are zero, which is in range for any index."""
+    if not argument.type.startswith(("tensor", "optional(tensor")):
+        raise InputError(
+            f"input {argument.name!r} is a {argument.type}, and this command makes up only tensors"
+        )
     shape = shape or tuple(extent if isinstance(extent, int) else 1 for extent in argument.shape)
     try:
         if argument.dtype in dtypes.FLOATS:
@@ -80,6 +84,12 @@ def _random_input(argument: NodeArg, shape: tuple[int, ...] | None, rng: np.rand
         return np.full(shape, "" if argument.dtype == dtypes.STRING else 0, argument.dtype)
     except (MemoryError, ValueError) as error:
         raise InputError(f"cannot make input {argument.name!r}: {error}") from None
+
+
+def _describe(argument: NodeArg, value: Any) -> tuple[str, str, object]:
+    if isinstance(value, np.ndarray):
+        return argument.name, dtypes.name_of(value.dtype), list(value.shape)
+    return argument.name, argument.type, "empty" if value is None else f"length {len(value)}"
 
 
 def _milliseconds(session: InferenceSession, feeds: dict[str, np.ndarray], runs: int | None) -> list[float]:
@@ -111,18 +121,13 @@ def main(arguments: argparse.Namespace) -> int:
         end="\n\n",
         flush=True,
     )
-    outputs = dict(zip((output.name for output in session.get_outputs()), session.run(None, feeds)))
+    try:
+        outputs = session.run(None, feeds)
+    except InputError as error:
+        raise InputError(f"{error}. The inputs are made up; --shape sets their free dimensions") from None
     first = time.perf_counter() - start
-    sides = [("Input", feeds), ("Output", outputs)]
-    print(
-        table(
-            [
-                (side, n, dtypes.name_of(a.dtype), list(a.shape))
-                for side, arrays in sides
-                for n, a in arrays.items()
-            ]
-        )
-    )
+    sides = [("Input", session.get_inputs(), feeds.values()), ("Output", session.get_outputs(), outputs)]
+    print(table([(side, *_describe(*pair)) for side, *both in sides for pair in zip(*both)]))
 
     times = _milliseconds(session, feeds, arguments.runs)
     emulated = " (on the PTX emulator, not a GPU)" if arguments.emulate and registry.CUDA in counts else ""

@@ -83,4 +83,6 @@ def split_to_sequence(call: Call, x: np.ndarray, split: np.ndarray | None = None
         )
         ends = np.cumsum(split).tolist()
     parts = np.split(x, ends, axis)[:-1]
-    return [part.squeeze(axis) for part in parts] if split is None and not call["keepdims"] else parts
+    parts = [part.squeeze(axis) for part in parts] if split is None and not call["keepdims"] else parts
+    # Kernels read a sequence's tensors through raw pointers.
+    return [np.require(part, requirements="C") for part in parts]

@@ -30,6 +30,8 @@ def _type_body(node: ir.Node, name: str, types: Sequence[Any], simplify: Simplif
     for value, kind in zip(body.inputs, types):
         # Shapes may change from one iteration to the next, whatever the file declares.
         value.type, value.shape = value.type if isinstance(value.type, ir.OptionalType) else kind, None
+    # All that is left to go by for the stacked outputs of a loop that runs no iteration.
+    body.meta["declared_shapes"] = [value.shape for value in body.outputs]
     simplify(body)
     return list(body.outputs)
 

@@ -46,3 +46,9 @@ def test_an_error_is_one_message_and_exit_code_1(arguments, cause, capsys):
     message = capsys.readouterr().err
     assert message.startswith("error: ")
     assert cause in message
+
+
+def test_run_describes_an_output_that_is_no_tensor(tmp_path, capsys):
+    onnx.save(model("g (float[3] x) => (seq(float) y) { y = SplitToSequence(x) }"), tmp_path / "m.onnx")
+    assert main(["run", str(tmp_path / "m.onnx"), "--providers", "cpu", "--runs", "1"]) == 0
+    assert "Output y seq(tensor(float)) length 3" in " ".join(capsys.readouterr().out.split())

@@ -164,3 +164,26 @@ def test_a_sparse_initializer_is_read():
     )
     proto.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(values, indices, [2, 2]))
     assert run(proto, {"x": np.zeros((2, 2), np.float32)})[0].tolist() == [[0, 0], [7, 0]]
+
+
+def test_a_loop_of_no_iterations_stacks_nothing_of_the_declared_shape():
+    proto = model(
+        """g (float[2, 3] x, int64 n) => (float[] y) {
+            last, all = Loop(n, "", x) <body = b (int64 i, bool go, float[2, 3] a)
+                    => (bool on, float[2, 3] next, float[2, 3] each) {
+                on = Identity(go) next = Neg(a) each = Abs(a)
+            }>
+            y = Transpose<perm=[1, 0, 2]>(all)
+        }"""
+    )
+    assert run(proto, {"x": normal(2, 3), "n": np.array(0)})[0].shape == (2, 0, 3)
+
+
+def test_a_body_reads_the_columns_that_were_split_into_a_sequence():
+    proto = model(
+        """g (float[3, 2] x) => (seq(float) y) {
+            columns = SplitToSequence<axis=1, keepdims=0>(x)
+            y = SequenceMap<body = b (float[] a) => (float[] r) { r = Neg(a) }>(columns)
+        }"""
+    )
+    np.testing.assert_array_equal(run(proto, {"x": normal(3, 2)})[0], -normal(3, 2).T)
