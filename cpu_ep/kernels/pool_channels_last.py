@@ -12,7 +12,7 @@ from tercet.dtypes import INT64
 
 
 @helper
-def _line_of(item: int, outputs: Any, parts: int) -> Any:
+def line_of(item: int, outputs: Any, parts: int) -> Any:
     """An item is one part of one output line."""
     line, part = item // parts, item % parts
     plane = line // outputs[1]
@@ -40,7 +40,7 @@ def windows(kind: str, p: float, dtype: np.dtype, lanes: int, separable: bool) -
         """Where windows overlap much, each input column is reduced once and windows combine those."""
         depth, height, width = axes
         for item in range(first, last):
-            line, image, out_d, out_h, (left, right) = _line_of(item, outputs, parts)
+            line, image, out_d, out_h, (left, right) = line_of(item, outputs, parts)
             d, slabs, divisor_d = taps_inside(out_d, depth)
             h, rows, divisor_h = taps_inside(out_h, height)
             source = x + ((image * depth[0] + d) * height[0] + h) * width[0] * channels
@@ -87,7 +87,7 @@ def max_with_indices(dtype: np.dtype, position_type: np.dtype, lanes: int) -> Ca
         depth, height, width = axes
         plane = depth[0] * height[0] * width[0]
         for item in range(first, last):
-            line, image, out_d, out_h, (left, right) = _line_of(item, outputs, parts)
+            line, image, out_d, out_h, (left, right) = line_of(item, outputs, parts)
             d, slabs, _ = taps_inside(out_d, depth)
             h, rows, _ = taps_inside(out_h, height)
             for out_w in range(left, right):

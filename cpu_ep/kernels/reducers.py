@@ -88,3 +88,11 @@ def taps_inside(output: int, axis: Any) -> Any:
     count = max(min(-((start - size) // dilation), kernel) - skipped, 0)
     divisor = count if counted_end < 0 else min(-((start - counted_end) // dilation), kernel)
     return start + skipped * dilation, count, max(divisor, 1)
+
+
+@helper
+def taps_skipped(output: int, axis: Any, first: int) -> int:
+    """How many of a window's taps come before the first input position that it reads."""
+    _, _, stride, dilation, pad, _ = axis
+    distance = first - (output * stride - pad)
+    return distance // dilation if distance else 0

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
@@ -99,6 +99,26 @@ def schedule(map_: Map, context: Context | None = None) -> list[Launch]:
 def copy(source: Tensor, y: Tensor) -> Map:
     """For schedules that stage a tensor in another type or order."""
     return Map("", Formula.of(lambda x: x.cast(y.dtype), [source.dtype]), (source,), y)
+
+
+def relaid(
+    weights: Tensor,
+    form: Hashable,
+    lay: Callable[[Tensor], tuple[Tensor, list[Map]]],
+    context: Context,
+    launches: list[Launch],
+) -> Tensor:
+    """The tensor that `lay` makes: now and for every plan if the weights are constant, or else by `launches`."""
+    known = context.packed.setdefault(weights.buffer, {}) if weights.is_constant else {}
+    key = (form, weights.offset, weights.shape, weights.strides)
+    if key not in known:
+        result, maps = lay(weights)
+        if weights.is_constant:
+            context.evaluate(maps)
+        else:
+            launches.extend(launch for map_ in maps for launch in schedule(map_))
+        known[key] = result
+    return known[key]
 
 
 def zero(y: Tensor) -> Map:

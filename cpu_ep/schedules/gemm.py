@@ -1,7 +1,6 @@
 """Conv and MatMul as one blocked GEMM."""
 
 import math
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +8,11 @@ import numpy as np
 
 from cpu_ep import target
 from cpu_ep.launch import Kernel, Launch, Scratch
-from cpu_ep.schedules import elementwise
-from cpu_ep.schedules.context import Axis, Context, ceil_div, loop_nest, padded
+from cpu_ep.schedules import depthwise, elementwise
+from cpu_ep.schedules.context import Context, ceil_div, loop_nest, padded
+from cpu_ep.schedules.epilogue import Epilogue
 from tercet.dtypes import computed_as
-from tercet.formula import Formula
-from tercet.plan.fuse import MAX_OPERANDS
-from tercet.primitives import Conv, MatMul, Product
+from tercet.primitives import Conv, Map, MatMul, Product
 from tercet.tensor import Tensor
 
 TILE_ROWS = 6
@@ -26,9 +24,14 @@ BLOCK_COLUMNS = 256
 ROW_SLACK = 16
 
 
-def panel_width(dtype: np.dtype) -> int:
-    """Six rows of this many columns leave just enough registers for one row of B and one value of A."""
-    return target.register_lanes(dtype) * target.VECTOR_REGISTERS // 8
+def panel_width(dtype: np.dtype, columns: int) -> int:
+    """Six rows of the full width leave just enough registers for one row of B and one value of A.
+
+    With 32 registers, half of that still keeps the multipliers busy, and is taken if it saves much padding.
+    """
+    full = target.register_lanes(dtype) * target.VECTOR_REGISTERS // 8
+    saves = 1.15 * ceil_div(columns, full // 2) < 2 * ceil_div(columns, full)
+    return full // 2 if saves and target.VECTOR_REGISTERS == 32 else full
 
 
 def can_fuse(product: Product) -> bool:
@@ -64,6 +67,8 @@ def schedule_matmul(matmul: MatMul, context: Context) -> list[Launch]:
 
 
 def schedule_conv(conv: Conv, context: Context) -> list[Launch]:
+    if depthwise.suits(conv):
+        return depthwise.schedule(conv, context)
     (images, channels, *extents), groups = conv.x.shape, conv.groups
     filters, run, pixels = conv.w.shape[0] // groups, channels // groups, math.prod(conv.y.shape[2:])
     window = conv.window.with_rank(3)
@@ -112,17 +117,16 @@ def _widened(tensor: Tensor) -> tuple[Tensor, list[Launch]]:
 
 
 def _packed(b: Tensor, batch_rank: int, context: Context, launches: list[Launch]) -> Tensor:
-    """b [*batch, *depth, N] as [*batch, panel, *depth, width]: now if it is constant, or else by `launches`."""
-    known = context.packed.setdefault(b.buffer, {}) if b.is_constant else {}
-    key = (b.offset, b.shape, b.strides)
-    if key not in known:
+    """b [*batch, *depth, N] as [*batch, panel, *depth, width]."""
+
+    def pack(b: Tensor) -> tuple[Tensor, list[Map]]:
         for axis in (axis for axis in range(batch_rank) if not b.strides[axis]):
             b = b.slice(axis, 0, 1)
         dtype, last = computed_as(b.dtype), b.rank - 1
-        width = panel_width(dtype)
+        width = panel_width(dtype, b.shape[-1])
         whole, rest = divmod(b.shape[-1], width)
         batch, depth = b.shape[:batch_rank], b.shape[batch_rank:-1]
-        known[key] = packed = Tensor.empty((*batch, whole + bool(rest), *depth, width), dtype)
+        packed = Tensor.empty((*batch, whole + bool(rest), *depth, width), dtype)
         strides = (*b.strides[:batch_rank], width * b.strides[-1], *b.strides[batch_rank:])
         maps = []
         if whole:
@@ -132,11 +136,9 @@ def _packed(b: Tensor, batch_rank: int, context: Context, launches: list[Launch]
             tail = packed.select(batch_rank, whole)
             maps.append(elementwise.zero(tail))
             maps.append(elementwise.copy(b.slice(last, whole * width, rest), tail.slice(last, 0, rest)))
-        if b.is_constant:
-            context.evaluate(maps)
-        else:
-            launches.extend(launch for map_ in maps for launch in elementwise.schedule(map_))
-    return known[key]
+        return packed, maps
+
+    return elementwise.relaid(b, ("panels", batch_rank), pack, context, launches)
 
 
 def _blocking(matrices: int, m: int, n: int, width: int, threads: int) -> tuple[int, int]:
@@ -156,7 +158,7 @@ def _launch(product: Product, problem: _Problem, context: Context) -> Launch:
     y, *operands = problem.results
     *batch, m, n = y.shape
     dtype, k = problem.b.dtype, problem.depth
-    width = panel_width(dtype)
+    width = problem.b.shape[-1]
     rows, columns = _blocking(math.prod(batch), m, n, width, context.threads)
     depth = ceil_div(k, ceil_div(k, BLOCK_DEPTH) * ROW_SLACK) * ROW_SLACK
     pitch = columns + ROW_SLACK
@@ -172,33 +174,26 @@ def _launch(product: Product, problem: _Problem, context: Context) -> Launch:
         *(t.strides for t in operands),
     ]
     extents, steps = zip(*padded(loop_nest(y.shape, strides, range(len(batch))), 2, len(strides)))
-
-    def along(axis: int, in_sums: int) -> tuple[int, ...]:
-        return (y.strides[axis] if y.shape[axis] > 1 else 1, in_sums, *(t.strides[axis] for t in operands))
-
-    in_block = along(-2, pitch), along(-1, 1)
-    access = elementwise.access_of(Axis(elementwise.MAX_TILE_LANES, in_block[0]), Axis(n, in_block[1]))
-    epilogue = product.epilogue or Formula.of(lambda total: total, [dtype])
     kernel = Kernel.of("gemm.gemm", dtype=dtype, width=width, source=problem.source)
     sums = Scratch(dtype, (rows + TILE_ROWS) * pitch)
-    types, slots = (y.dtype, dtype, *(tensor.dtype for tensor in operands)), MAX_OPERANDS + 2
-
-    def in_bytes(tables: Iterable[Sequence[int]]) -> tuple:
-        return tuple(elementwise.in_bytes(strides, types, slots) for strides in tables)
-
+    epilogue = Epilogue(product, problem.results, sums, pitch)
     gathered = (BLOCK_ROWS + ROW_SLACK) * (BLOCK_DEPTH + ROW_SLACK) if problem.source != "matrix" else 0
     arguments = {
         "factors": (problem.a, problem.b),
-        "batch": (extents, tuple(step[:2] for step in steps), in_bytes(step[2:] for step in steps)),
+        "batch": (
+            extents,
+            tuple(step[:2] for step in steps),
+            tuple(epilogue.in_bytes(step[2:]) for step in steps),
+        ),
         "geometry": problem.geometry,
         "sizes": (m, n, k),
         "blocking": (rows, columns, depth),
         "block": Scratch(dtype, gathered),
         "sums": sums,
         "pitch": pitch,
-        "epilogue": elementwise.routine_for(epilogue, types, access),
-        "results": elementwise.as_bytes([y, sums, *operands], slots),
-        "result_strides": (in_bytes([along(-2, 0), along(-1, 0)]), in_bytes(in_block)),
+        "epilogue": epilogue.routine,
+        "results": epilogue.pointers,
+        "result_strides": ((epilogue.along(-2), epilogue.along(-1)), epilogue.in_block),
     }
     items = math.prod(batch) * ceil_div(m, rows) * ceil_div(n, columns)
     cycles = math.prod(batch) * max(m, 4) * max(n, width) * (k + 8) / (2 * target.register_lanes(dtype))

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from cpu_ep import target
 from cpu_ep.launch import Kernel, Launch, Scratch
 from cpu_ep.schedules import elementwise
 from cpu_ep.schedules.context import Context, ceil_div
+from cpu_ep.schedules.windows import WindowAxis, axes_of, pixel_steps
 from tercet.dtypes import INT32, INT64, computed_as
 from tercet.formula import Formula, Term, apply, where
 from tercet.primitives import Map, Pool
@@ -30,19 +31,6 @@ PART_ELEMENTS = 16384
 PART_PIXELS = 128
 
 
-class WindowAxis(NamedTuple):
-    size: int
-    kernel: int
-    stride: int
-    dilation: int
-    pad: int
-    # Where the positions that an average counts end, or negative if it counts only the input's.
-    counted_end: int
-
-    def reach(self, outputs: int) -> int:
-        return (outputs - 1) * self.stride + (self.kernel - 1) * self.dilation + 1
-
-
 def schedule(pool: Pool, context: Context) -> list[Launch]:
     if pool.is_global and pool.indices is None:
         return _global(pool)
@@ -50,12 +38,7 @@ def schedule(pool: Pool, context: Context) -> list[Launch]:
         row_major = Tensor.empty(pool.y.shape, INT64, pool.y.order).view(pool.y.shape, pool.y.strides)
         launches = schedule(replace(pool, indices=row_major, column_major=False), context)
         return launches + elementwise.schedule(_to_column_major(pool, row_major, pool.indices))
-    window = pool.window.with_rank(3)
-    sizes, outputs = ((1,) * (5 - t.rank) + t.shape[2:] for t in (pool.x, pool.y))
-    ends = [size + pad if pool.count_padding else -1 for size, pad in zip(sizes, window.pads_end)]
-    axes = tuple(
-        map(WindowAxis, sizes, window.kernel, window.strides, window.dilations, window.pads_begin, ends)
-    )
+    axes, outputs = axes_of(pool.window, pool.x, pool.y, pool.count_padding)
     images, channels = pool.x.shape[:2]
     if pool.layout == "NHWC" and channels > 1:
         return [
@@ -76,12 +59,6 @@ def _arithmetic(pool: Pool) -> dict[str, Any]:
 
 def _position_type(pool: Pool) -> np.dtype:
     return INT32 if math.prod(pool.x.shape[2:]) < 2**31 - 1 else INT64
-
-
-def _pixel_steps(axes: tuple[WindowAxis, ...], scale: int = 1) -> tuple[int, ...]:
-    return tuple(
-        axis.dilation * scale * math.prod(a.size for a in axes[i + 1 :]) for i, axis in enumerate(axes)
-    )
 
 
 def _cycles(pool: Pool, lanes: int) -> float:
@@ -115,7 +92,7 @@ def _channels_last(
             position_type=_position_type(pool),
             lanes=lanes,
         )
-        arguments |= {"indices": pool.indices, "steps": _pixel_steps(axes)}
+        arguments |= {"indices": pool.indices, "steps": pixel_steps(axes)}
     else:
         lanes = target.lanes_within(channels, dtype, 4)
         lines = axes[0].kernel * axes[1].kernel
@@ -127,7 +104,7 @@ def _channels_last(
         kernel = Kernel.of(
             "pool_channels_last.windows", **_arithmetic(pool), lanes=lanes, separable=separable
         )
-        arguments |= {"steps": _pixel_steps(axes, channels), "reduced": Scratch(dtype, scratch * separable)}
+        arguments |= {"steps": pixel_steps(axes, channels), "reduced": Scratch(dtype, scratch * separable)}
     return Launch(kernel, arguments, images * outputs[0] * outputs[1] * parts, _cycles(pool, lanes))
 
 
@@ -208,7 +185,7 @@ def _channels_first(pool: Pool, axes: tuple[WindowAxis, ...], outputs: tuple, pl
         "indices": pool.indices or Scratch(INT64, 0),
         "axes": axes,
         "outputs": outputs,
-        "steps": _pixel_steps(axes),
+        "steps": pixel_steps(axes),
         "tiling": (lines, segment, band, reach, pitch),
         "values": Scratch(dtype, band * pitch),
         "places": Scratch(position_type, band * pitch),
