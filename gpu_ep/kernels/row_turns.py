@@ -11,7 +11,8 @@ from gpu_ep.kernels.arithmetic import add, apply, compare, convert
 from gpu_ep.kernels.binding import Value, intrinsic
 from gpu_ep.kernels.intrinsics import evaluate, read, unravel, where, write
 from gpu_ep.kernels.packs import across, lane_numbers
-from gpu_ep.schedules.rows import TURNS, Chain
+from gpu_ep.schedules.rows import Chain
+from gpu_ep.schedules.teams import TURNS
 from tercet import dtypes
 from tercet.formula import Formula
 from tercet.plan.rows import Reduction

@@ -21,13 +21,14 @@ from gpu_ep.kernels.intrinsics import (
     unravel,
 )
 from gpu_ep.kernels.row_turns import combine, fetch, identity, reduce_turns, write_elements, write_summaries
-from gpu_ep.schedules.rows import TURNS, Chain
+from gpu_ep.schedules.rows import Chain
+from gpu_ep.schedules.teams import TURNS
 from gpu_ep.steps import THREADS, WARP
 from tercet.plan.rows import Reduction
 
 
 @device_function
-def _place(teams: Any) -> tuple[Any, Any, Any, Any, Any]:
+def place_in_team(teams: Any) -> tuple[Any, Any, Any, Any, Any]:
     """The team's number, row and part, the thread's place in it, and whether the team is more than padding.
 
     Padding repeats a real row, so that every thread reaches every barrier.
@@ -109,7 +110,7 @@ def held(chain: Chain) -> Callable[..., None]:
     reduce_all = _in_turn([step(reduction) for reduction in chain.reductions])
 
     def kernel(teams: Any, operands: Any, elements: Any, summaries: Any) -> None:
-        _, row, _, member, is_real = _place(teams)
+        _, row, _, member, is_real = place_in_team(teams)
         turns = fetch(what, teams, operands, row, member)
         totals = reduce_all((teams, turns))
         write_elements(what, elements, turns, totals, is_real)
@@ -146,7 +147,7 @@ def streamed(chain: Chain) -> Callable[..., None]:
     finish = _finishing(chain)
 
     def kernel(teams: Any, operands: Any, elements: Any, summaries: Any) -> None:
-        _, row, _, member, is_real = _place(teams)
+        _, row, _, member, is_real = place_in_team(teams)
         totals = reduce_all((teams, operands, row, member))
         finish(teams, operands, row, member, teams.length, totals, (elements, summaries), is_real)
 
@@ -181,7 +182,7 @@ def reduce_part(chain: Chain) -> Callable[..., None]:
     collect, stream = _collecting(chain, last), _streaming(chain, last)
 
     def kernel(teams: Any, operands: Any, partials: Any, partial: Any, parts: Any) -> None:
-        team, row, part, member, is_real = _place(teams)
+        team, row, part, member, is_real = place_in_team(teams)
         totals = collect((teams, partials, parts, team, member))
         begin = part * teams.part_length
         total = stream(
@@ -198,7 +199,7 @@ def finish_part(chain: Chain) -> Callable[..., None]:
     collect, finish = _collecting(chain, len(chain.reductions)), _finishing(chain)
 
     def kernel(teams: Any, operands: Any, partials: Any, parts: Any, elements: Any, summaries: Any) -> None:
-        team, row, part, member, is_real = _place(teams)
+        team, row, part, member, is_real = place_in_team(teams)
         totals = collect((teams, partials, parts, team, member))
         begin = part * teams.part_length
         end = min(begin + teams.part_length, teams.length)

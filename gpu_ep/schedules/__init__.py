@@ -19,6 +19,9 @@ _MODULES = {
     primitives.GridSample: "grid_sample",
     primitives.Reduce: "rows",
     Rows: "rows",
+    primitives.Accumulate: "accumulate",
+    primitives.TopK: "top_k",
+    primitives.Find: "find",
 }
 
 

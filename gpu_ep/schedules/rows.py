@@ -10,24 +10,17 @@ import math
 from typing import NamedTuple
 
 from gpu_ep.schedules.context import Context, widest_pack
-from gpu_ep.steps import THREADS, VECTOR_BYTES, WARP, Divisor, Fixed, Kernel, Launch, Step, View, ceil_div
+from gpu_ep.schedules.teams import TURNS, Teams, launch_teams, teams_for
+from gpu_ep.steps import THREADS, VECTOR_BYTES, Divisor, Fixed, Kernel, Launch, Step, View
 from tercet.formula import Formula
 from tercet.plan.rows import Reduction, Rows, as_rows, reduction_stage
 from tercet.primitives import Reduce
 from tercet.tensor import Tensor
 
-# Packs of each operand that a thread has in flight at once.
-TURNS = 4
-LINE_BYTES = 128
 # Keeps the totals of four reductions within a block's shared memory.
 MAX_TOTAL_BYTES = 32
 # Rows are always numbered by this many axes, so that a batch of 1 needs no kernel of its own.
 ROW_RANK = 3
-# Further launches do not pay until a thread would loop this often.
-SPLIT_LOOPS = 4
-# And it loops at most this often, which bounds the rounding error of its sum.
-MAX_LOOPS = 256
-BLOCKS_PER_SM = 4
 
 
 class Chain(NamedTuple):
@@ -42,27 +35,6 @@ class Chain(NamedTuple):
     columns: bool
 
 
-class Teams(NamedTuple):
-    """Which rows a thread has, and which of their elements."""
-
-    # Threads in a team, and the distance between two of them in the block. Both are powers of two.
-    size: Divisor
-    pitch: Divisor
-    # The axes that number the teams, but for the outermost. The innermost is padded from `width` to whole pitches.
-    extents: tuple[Divisor, ...]
-    width: int
-    count: int  # type: ignore[assignment]
-    # The axes along a row, but for the outermost, and the row's length. Both count packs.
-    row_extents: tuple[Divisor, ...]
-    length: int
-    parts: Divisor
-    part_length: int
-
-
-def power_of_two_above(number: int) -> int:
-    return 1 << (number - 1).bit_length()
-
-
 def schedule(primitive: Rows | Reduce, context: Context) -> list[Step]:
     if isinstance(primitive, Reduce):
         seed = reduction_stage(primitive)
@@ -73,7 +45,7 @@ def schedule(primitive: Rows | Reduce, context: Context) -> list[Step]:
     lanes = _lanes(tensors, packed, primitive.reductions)
     shape = [extent // lanes if axis == packed else extent for axis, extent in enumerate(tensors[0].shape)]
     pack_bytes = lanes * _leader(tensors).dtype.itemsize
-    teams, threads = _teams(shape[:rank], shape[rank:], pack_bytes if columns else None, context)
+    teams, threads = teams_for(shape[:rank], shape[rank:], pack_bytes if columns else None, THREADS, context)
 
     def view(tensor: Tensor) -> View:
         strides: list[int | Fixed] = [*tensor.strides[:rank], *(s or Fixed(0) for s in tensor.strides[rank:])]
@@ -91,8 +63,7 @@ def schedule(primitive: Rows | Reduce, context: Context) -> list[Step]:
     targets = tuple(tuple(view(y) for _, y in group) for group in (elements, summaries))
 
     def launch(factory: str, chain: Chain, teams: Teams, *arguments: object) -> Launch:
-        blocks = ceil_div(teams.count, threads // teams.size.value) * teams.parts.value
-        return Launch(Kernel.of("rows", factory, chain=chain), (blocks,), (threads,), (teams, *arguments))
+        return launch_teams(Kernel.of("rows", factory, chain=chain), teams, threads, *arguments)
 
     if teams.parts.value == 1:
         is_held = teams.length <= TURNS * teams.size.value
@@ -141,35 +112,3 @@ def _lanes(tensors: list[Tensor], axis: int, reductions: tuple[Reduction, ...]) 
     lanes = min(VECTOR_BYTES // max(t.dtype.itemsize for t in walked), MAX_TOTAL_BYTES // total_bytes)
     others = (stride for tensor in walked for other, stride in enumerate(tensor.strides) if other != axis)
     return lanes if widest_pack(walked, walked[0].shape[axis], *others) >= lanes else 1
-
-
-def _teams(
-    rows: list[int], along: list[int], column_bytes: int | None, context: Context
-) -> tuple[Teams, int]:
-    """The teams, and the threads in a block. `column_bytes` is the size of a pack, if the rows are columns."""
-    length = math.prod(along)
-    size, pitch = min(power_of_two_above(ceil_div(length, TURNS)), THREADS), 1
-    if column_bytes:
-        pitch = min(power_of_two_above(rows[-1]), WARP, max(LINE_BYTES // column_bytes, THREADS // size))
-        size = min(size, THREADS // pitch)
-    extents = [*rows[:-1], ceil_div(rows[-1], pitch) * pitch]
-    count, threads = math.prod(extents), THREADS
-    while threads > max(size * pitch, WARP) and count * size < threads * context.sm_count:
-        threads //= 2
-    blocks, loops = ceil_div(count * size, threads), ceil_div(length, size * TURNS)
-    parts = ceil_div(loops, MAX_LOOPS)
-    if loops > SPLIT_LOOPS and blocks < context.sm_count:
-        parts = max(parts, min(loops, ceil_div(BLOCKS_PER_SM * context.sm_count, blocks)))
-    part_length = ceil_div(loops, parts) * size * TURNS
-    teams = Teams(
-        Divisor(size),
-        Divisor(pitch),
-        tuple(map(Divisor, extents[1:])),
-        rows[-1],
-        count,
-        tuple(map(Divisor, along[1:])),
-        length,
-        Divisor(ceil_div(length, part_length)),
-        part_length,
-    )
-    return teams, threads

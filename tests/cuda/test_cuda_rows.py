@@ -2,38 +2,13 @@
 
 import ml_dtypes
 import numpy as np
-import onnx
 import pytest
-import support
 from cuda_audit import audit
-from row_graphs import TYPE_NAMES, random_chain
-from support import model, normal, relative_error
+from cuda_checked import checked, graph
+from row_graphs import random_chain
+from support import normal
 
 from gpu_ep.devices.emulated import SM_COUNT
-
-# Sums are taken in another order than on the CPU, which can tip a 16-bit rounding.
-TOLERANCES = {"float64": 1e-13, "float32": 2e-6, "float16": 1e-3, "bfloat16": 8e-3}
-
-
-def checked(proto, feeds, **options):
-    report = audit(proto, feeds, **options)
-    results = [report.outputs, *([support.run(proto, feeds, support.cuda())] if support.ON_HARDWARE else [])]
-    for outputs in results:
-        for actual, expected in zip(outputs, support.run(proto, feeds), strict=True):
-            assert relative_error(actual, expected) <= TOLERANCES.get(expected.dtype.name, 0)
-    return report
-
-
-def graph(body, outputs="y", opset=23, constants=None, **feeds):
-    """The outputs take their types from the nodes."""
-    inputs = ", ".join(
-        f"{TYPE_NAMES.get(a.dtype.name, a.dtype.name)}[{','.join('?' * a.ndim)}] {name}"
-        for name, a in feeds.items()
-    )
-    proto = model(f"rows ({inputs}) => ({outputs}) {{ {body} }}", opset, **(constants or {}))
-    proto.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
-    return proto, feeds
-
 
 EXPORTED_LAYER_NORM = """
     biased = Add(bias, x)  sum = Add(biased, residual)

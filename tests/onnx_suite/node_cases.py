@@ -11,6 +11,20 @@ import onnx
 import tercet
 from tercet.backend import backend_for
 
+# Every case that does not pass, and why. Each must still fail, so that this list cannot go stale.
+EXCEPTIONS = {
+    r"test_bernoulli(_double|_seed)?(_expanded)?": "the expected values are one random draw",
+    r"test_training_dropout(_default)?(_mask)?": "the expected values are one random draw",
+    r"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
+        "it counts the taps that ceil_mode pushes past the padding"
+    ),
+    r"test_attention_4d_causal_fp16(_expanded)?": "the expected values were summed in float16",
+}
+
+
+def is_excepted(name):
+    return any(re.fullmatch(pattern, name) for pattern in EXCEPTIONS)
+
 
 @functools.cache
 def all_cases():

@@ -1,6 +1,5 @@
 """ONNX's node cases, through `tercet.backend`, on the CPU provider."""
 
-import re
 import unittest
 import zlib
 
@@ -8,20 +7,11 @@ import numpy as np
 import onnx
 import onnx.backend.test
 import pytest
-from node_cases import all_cases, check
+from node_cases import all_cases, check, is_excepted
 from support import normal
 
 import tercet.backend
 
-# Every case that does not pass, and why. Each must still fail, so that this list cannot go stale.
-EXCEPTIONS = {
-    r"test_bernoulli(_double|_seed)?(_expanded)?": "the expected values are one random draw",
-    r"test_training_dropout(_default)?(_mask)?": "the expected values are one random draw",
-    r"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
-        "it counts the taps that ceil_mode pushes past the padding"
-    ),
-    r"test_attention_4d_causal_fp16(_expanded)?": "the expected values were summed in float16",
-}
 # Collecting the cases takes seconds, so they are shared out only once a test runs.
 SHARES = 16
 
@@ -35,7 +25,7 @@ def test_the_node_cases_pass(share):
             check(case)
         except (AssertionError, tercet.Error) as error:
             failures[name] = error
-    listed = {name for name in cases if any(re.fullmatch(pattern, name) for pattern in EXCEPTIONS)}
+    listed = {name for name in cases if is_excepted(name)}
     assert len(cases) > 100
     assert {name: str(error)[:300] for name, error in failures.items() if name not in listed} == {}
     assert {name for name, error in failures.items() if isinstance(error, AssertionError)} == listed

@@ -1,0 +1,53 @@
+"""ONNX's node cases with ["cuda", "cpu"]. Run this file for all of them, or give it a regular expression.
+
+It uses the emulator, or the GPU when TERCET_TEST_GPU=1.
+"""
+
+import re
+import sys
+from collections import Counter
+from pathlib import Path
+
+from node_cases import all_cases, check, is_excepted
+
+import tercet
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+import support
+
+PROVIDERS = [support.cuda(), "cpu"]
+WHOLLY, PARTLY, ELSEWHERE = "wholly on CUDA", "partly on CUDA", "with no node on CUDA"
+EXCEPTED, FAILED = "fail as they do on the CPU", "fail"
+
+
+def placement(session):
+    """Nodes that were folded away or only compute shapes run on no provider."""
+    providers = {row.provider for row in session.explain()} - {None}
+    if "CUDAExecutionProvider" not in providers:
+        return ELSEWHERE
+    return WHOLLY if len(providers) == 1 else PARTLY
+
+
+def outcome(case):
+    """Where the case ran, if it passed, and else what went wrong."""
+    try:
+        return placement(check(case, PROVIDERS)), ""
+    except (AssertionError, tercet.Error) as error:
+        is_known = is_excepted(case.name) and isinstance(error, AssertionError)
+        return EXCEPTED if is_known else FAILED, " ".join(str(error).split())[:300]
+
+
+if __name__ == "__main__":
+    pattern, counts = "".join(sys.argv[1:2]), Counter()
+    for name, case in all_cases().items():
+        if re.search(pattern, name):
+            kind, cause = outcome(case)
+            counts[kind] += 1
+            if kind == FAILED:
+                print(name, cause, flush=True)
+    print(f"{counts.total()} cases {'on the GPU' if support.ON_HARDWARE else 'on the emulator'}")
+    for kind in (WHOLLY, PARTLY, ELSEWHERE):
+        print(f"{counts[kind]:5} pass {kind}")
+    for kind in (EXCEPTED, FAILED):
+        print(f"{counts[kind]:5} {kind}")
+    sys.exit(bool(counts[FAILED]))
