@@ -3,60 +3,23 @@
 from __future__ import annotations
 
 import functools
-import threading
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
-from weakref import WeakKeyDictionary
+from collections.abc import Container, Iterable, Mapping
 
 import numpy as np
 
-from gpu_ep.compiler import compile_launch, pack_arguments
-from gpu_ep.devices.base import Allocation, Command, Device, Span
+from gpu_ep.commands import command_for
+from gpu_ep.devices.base import Command, Device, Span
+from gpu_ep.residence import Residence
 from gpu_ep.routines import with_routines
 from gpu_ep.schedules import schedule
 from gpu_ep.schedules.context import ALIGNMENT, STATUS_WORDS, Context
-from gpu_ep.steps import Launch, LibraryCall, Memset, Step
+from gpu_ep.steps import LibraryCall, Memset, Step
 from tercet import dtypes
 from tercet.errors import InputError
 from tercet.plan.arena import place
 from tercet.plan.bind import Program
 from tercet.primitives import bad_index
 from tercet.tensor import Buffer, Tensor
-
-
-@dataclass(frozen=True)
-class DeviceValue:
-    """A row-major value that stays on the device between two regions."""
-
-    shape: tuple[int, ...]
-    memory: Allocation
-
-
-class Residence:
-    """A session's place on a device. Its plans take turns in one arena, as large as the largest needs."""
-
-    def __init__(self, device: Device) -> None:
-        self.device = device
-        self.lock = threading.Lock()
-        self._arena: Allocation | None = None
-        self._constants: WeakKeyDictionary[Buffer, Allocation] = WeakKeyDictionary()
-
-    def arena(self, nbytes: int) -> int:
-        if self._arena is None or self._arena.nbytes < nbytes:
-            # The old arena goes first, so that the two never have to fit side by side.
-            self._arena = None
-            self._arena = Allocation(self.device, nbytes)
-        return self._arena.address
-
-    def constant(self, buffer: Buffer) -> int:
-        """The address of a constant, which stays on the device for as long as its buffer lives."""
-        if buffer not in self._constants:
-            assert buffer.data is not None
-            memory = Allocation(self.device, buffer.nbytes)
-            self.device.upload(memory.address, buffer.data)
-            self._constants[buffer] = memory
-        return self._constants[buffer].address
 
 
 class ScheduledProgram:
@@ -81,11 +44,20 @@ class ScheduledProgram:
             for step, workspace in zip(self.steps, self.workspaces)
         ]
 
-    def place(self, keep_inputs: bool = False) -> tuple[dict[Buffer, int], int]:
-        """Offsets in an arena, and its size. Inputs and outputs are there too, so no address ever changes."""
+    def place(
+        self, elsewhere: Container[Buffer] = (), keep_inputs: bool = False
+    ) -> tuple[dict[Buffer, int], int]:
+        """Offsets in an arena, and its size. Inputs and outputs are there too, unless they are `elsewhere`."""
         first = _in_arena(tensor.buffer for tensor in self.inputs)
         last = _in_arena(tensor.buffer for tensor in (*self.outputs, self.status))
-        return place([first, *self.touched, last + first if keep_inputs else last], ALIGNMENT)
+        steps = [first, *self.touched, last + first if keep_inputs else last]
+        return place([[buffer for buffer in step if buffer not in elsewhere] for step in steps], ALIGNMENT)
+
+    def check(self, status: np.ndarray) -> None:
+        """Raises InputError if a kernel has reported a bad index."""
+        for primitive, (failed, index) in zip(self.checked, status):
+            if failed:
+                raise InputError(bad_index(primitive, int(index)))
 
 
 def _in_arena(buffers: Iterable[Buffer]) -> list[Buffer]:
@@ -93,96 +65,53 @@ def _in_arena(buffers: Iterable[Buffer]) -> list[Buffer]:
 
 
 class PlacedPlan:
-    """The commands that run a program in the arena at `base`."""
+    """The commands that run a program in the arena at `base`, with some buffers at addresses `elsewhere`."""
 
     def __init__(
-        self, program: ScheduledProgram, residence: Residence, offsets: dict[Buffer, int], base: int
+        self,
+        program: ScheduledProgram,
+        residence: Residence,
+        offsets: Mapping[Buffer, int],
+        base: int,
+        elsewhere: Mapping[Buffer, int] | None = None,
     ) -> None:
-        self.base = base
-        self._program, self._residence, self._device, self._offsets = (
-            program,
-            residence,
-            residence.device,
-            offsets,
+        self._program, self._residence, self._device, self._base = program, residence, residence.device, base
+        self._addresses = {buffer: base + offset for buffer, offset in offsets.items()} | dict(
+            elsewhere or {}
         )
-        self._commands: list[Command] = []
+        self.commands: list[Command] = []
         defined = {tensor.buffer for tensor in program.inputs}
         for step, workspace, buffers in zip(program.steps, program.workspaces, program.touched):
             if forget := self._device.forgetter([self._span(b) for b in buffers if b not in defined]):
-                self._commands.append(forget)
+                self.commands.append(forget)
             defined.update(buffers)
-            self._commands.append(self._command(step, workspace))
+            self.commands.append(self._command(step, workspace))
 
     def _span(self, buffer: Buffer) -> Span:
         if buffer.data is not None:
             return Span(self._residence.constant(buffer), buffer.nbytes)
-        return Span(self.base + (self._offsets[buffer] if buffer.nbytes else 0), buffer.nbytes)
+        return Span(self._addresses[buffer] if buffer.nbytes else self._base, buffer.nbytes)
 
-    def _address(self, tensor: Tensor) -> int:
+    def address(self, tensor: Tensor) -> int:
         return self._span(tensor.buffer).address + tensor.byte_offset
 
     def _command(self, step: Step, workspace: Buffer) -> Command:
-        if isinstance(step, Launch):
-            arguments = pack_arguments(step, self._address)
-            spans = [self._span(tensor.buffer) for tensor in step.tensors]
-            return self._device.launcher(compile_launch(step), step.grid, step.block, arguments, spans)
-        if isinstance(step, Memset):
-            nbytes = step.y.size * step.y.dtype.itemsize
-            return functools.partial(self._device.memset, self._address(step.y), step.byte, nbytes)
-        addresses = (*map(self._address, step.tensors), self._span(workspace).address)
+        if not isinstance(step, LibraryCall):
+            return command_for(step, self._device, self._span)
+        addresses = (*map(self.address, step.tensors), self._span(workspace).address)
         return functools.partial(self._program.routines[step.descriptor].run, *addresses)
 
-    def feed(self, inputs: Sequence[Any]) -> None:
-        for tensor, value in zip(self._program.inputs, inputs):
-            if isinstance(value, DeviceValue) and tensor.size:
-                self._device.copy(self._address(tensor), value.memory.address, tensor.buffer.nbytes)
-            elif tensor.size:
-                self._device.upload(self._address(tensor), value)
-
     def launch(self) -> None:
-        for command in self._commands:
+        for command in self.commands:
             command()
 
-    def results(self, kept: Sequence[bool]) -> list[Any]:
-        """The outputs, left on the device where `kept` says so. Raises InputError if an index was bad."""
-        program = self._program
-        for primitive, (failed, index) in zip(program.checked, self._download(program.status)):
-            if failed:
-                raise InputError(bad_index(primitive, int(index)))
-        return [
-            (self._keep if keep else self._download)(tensor) for tensor, keep in zip(program.outputs, kept)
-        ]
+    def results(self) -> list[np.ndarray]:
+        """Waits for the outputs, and copies them to the host one by one."""
+        self._program.check(self._download(self._program.status))
+        return [self._download(tensor) for tensor in self._program.outputs]
 
     def _download(self, tensor: Tensor) -> np.ndarray:
         array = np.empty(tensor.shape, tensor.dtype)
         if tensor.size:
-            self._device.download(array, self._address(tensor))
+            self._device.download(array, self.address(tensor))
         return array
-
-    def _keep(self, tensor: Tensor) -> DeviceValue:
-        memory = Allocation(self._device, tensor.buffer.nbytes)
-        if tensor.size:
-            self._device.copy(memory.address, self._address(tensor), memory.nbytes)
-        return DeviceValue(tensor.shape, memory)
-
-
-class Plan:
-    """Runs a program in its session's arena. `kept` says which outputs stay on the device."""
-
-    def __init__(
-        self, program: Program, context: Context, residence: Residence, kept: Sequence[bool]
-    ) -> None:
-        self.residence, self._kept = residence, kept
-        with residence.lock:
-            self.scheduled = ScheduledProgram(program, context, residence.device)
-        self._offsets, self._arena_bytes = self.scheduled.place()
-        self._placed: PlacedPlan | None = None
-
-    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
-        with self.residence.lock:
-            base = self.residence.arena(self._arena_bytes)
-            if self._placed is None or self._placed.base != base:
-                self._placed = PlacedPlan(self.scheduled, self.residence, self._offsets, base)
-            self._placed.feed(inputs)
-            self._placed.launch()
-            return self._placed.results(self._kept)

@@ -10,8 +10,11 @@ import onnx_ir as ir
 
 from gpu_ep import fusion
 from gpu_ep.descriptors import SEARCHES, Convolution, Descriptor, Gemm
+from gpu_ep.devices.base import DEFAULT_STREAM
 from gpu_ep.devices.discovery import open_device
-from gpu_ep.plan import Plan, Residence
+from gpu_ep.memory import CudaMemory
+from gpu_ep.replay import Plan
+from gpu_ep.residence import Residence
 from gpu_ep.schedules import has_schedule
 from gpu_ep.schedules.context import Context
 from tercet import dtypes
@@ -32,26 +35,26 @@ _OPTIONS = (
     "use_tf32",
     "assume_unique_indices",
     "cudnn_conv_algo_search",
+    "enable_cuda_graph",
+    "gpu_mem_limit",
+    "user_compute_stream",
 )
 _ONLY_IN_ONNX_RUNTIME = (
     "arena_extend_strategy",
     "cudnn_conv1d_pad_to_nc1d",
     "cudnn_conv_use_max_workspace",
     "do_copy_in_default_stream",
-    "enable_cuda_graph",
     "enable_skip_layer_norm_strict_mode",
     "fuse_conv_bias",
     "gpu_external_alloc",
     "gpu_external_empty_cache",
     "gpu_external_free",
-    "gpu_mem_limit",
     "has_user_compute_stream",
     "sdpa_kernel",
     "tunable_op_enable",
     "tunable_op_max_tuning_duration_ms",
     "tunable_op_tuning_enable",
     "use_ep_level_unified_stream",
-    "user_compute_stream",
 )
 _LIBRARY_CALLS: dict[type, type[Descriptor]] = {Conv: Convolution, MatMul: Gemm}
 
@@ -65,8 +68,15 @@ class CudaProvider(LoweringProvider):
         self.reject_unknown_options(_OPTIONS, _ONLY_IN_ONNX_RUNTIME)
         self._prefer_nhwc = self.flag("prefer_nhwc")
         use_tf32, unique = self.flag("use_tf32"), self.flag("assume_unique_indices")
-        self.device = open_device(self.count("device_id"), self.flag("emulate"))
-        self._residence = Residence(self.device)
+        device_id, limit = self.count("device_id"), self.count("gpu_mem_limit")
+        user_stream = self.count("user_compute_stream") or DEFAULT_STREAM
+        use_graphs = self.flag("enable_cuda_graph", default=True)
+        self.device = open_device(device_id, self.flag("emulate"))
+        self.device.limit = limit or None
+        self.memory = CudaMemory(
+            self.device, device_id, True, user_stream if "user_compute_stream" in options else None
+        )
+        self._residence = Residence(self.memory, use_graphs)
         self._context = Context(
             self.device.sm_count,
             session_options.use_deterministic_compute,
@@ -74,6 +84,13 @@ class CudaProvider(LoweringProvider):
             use_tf32,
             self.choice("cudnn_conv_algo_search", SEARCHES),
         )
+
+    @classmethod
+    def open_memory(cls, device_type: str, device_id: int) -> CudaMemory:
+        return CudaMemory(open_device(device_id, emulate=device_type != "cuda"), device_id)
+
+    def close(self) -> None:
+        self._residence.close()
 
     def supports(self, node: ir.Node) -> str | None:
         types = [dtype_of(value) for value in (*inputs_of(node), *node.outputs) if value.dtype is not None]
@@ -99,5 +116,4 @@ class CudaProvider(LoweringProvider):
         return "NHWC" if self._prefer_nhwc or is_half_conv else None
 
     def planner(self, region: Region) -> Callable[[Program], Plan]:
-        kept = [value in region.device_outputs for value in region.outputs]
-        return lambda program: Plan(program, replace(self._context), self._residence, kept)
+        return lambda program: Plan(program, replace(self._context), self._residence)

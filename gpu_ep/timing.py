@@ -8,8 +8,11 @@ from typing import Any
 import numpy as np
 
 from gpu_ep.devices.base import Allocation, Command
-from gpu_ep.plan import PlacedPlan, Plan
+from gpu_ep.memory import CudaMemory
+from gpu_ep.plan import PlacedPlan
 from gpu_ep.provider import CudaProvider
+from gpu_ep.replay import Plan
+from gpu_ep.residence import Residence
 from tercet import InferenceSession
 from tercet.errors import UnsupportedError
 from tercet.plan.lowering import PlanCache
@@ -36,12 +39,17 @@ class ResidentRun:
         self._names = [value.name or "" for value in region.outputs]
         offsets, self.arena_bytes = plan.scheduled.place(keep_inputs=True)
         self._arenas = [Allocation(self.device, self.arena_bytes) for _ in range(copies)]
-        self._copies = [PlacedPlan(plan.scheduled, plan.residence, offsets, a.address) for a in self._arenas]
+        # Constants of its own too, because the session gives its own up when it is closed or short of memory.
+        residence = Residence(CudaMemory(self.device))
+        self._copies = [PlacedPlan(plan.scheduled, residence, offsets, a.address) for a in self._arenas]
         self._graphs: dict[int, Command] = {}
         for placed in self._copies:
-            placed.feed(inputs)
+            for tensor, array in zip(plan.scheduled.inputs, inputs):
+                if array.size:
+                    self.device.upload(placed.address(tensor), array)
             # Libraries load their kernels on first use, which a capture must not see.
             placed.launch()
+        self.device.synchronize()
 
     def launch(self, runs: int = 1) -> None:
         """Queues this many runs, without waiting for them."""
@@ -60,4 +68,4 @@ class ResidentRun:
 
     def outputs(self) -> dict[str, np.ndarray]:
         """What the latest run on the first copy gave, by name."""
-        return dict(zip(self._names, self._copies[0].results([False] * len(self._names))))
+        return dict(zip(self._names, self._copies[0].results()))

@@ -26,7 +26,7 @@ class ProviderError(Error):
 
 
 class ProviderWarning(UserWarning):
-    """A listed provider was skipped."""
+    """A listed provider was skipped, or has to work more slowly than it should."""
 
 
 class NodeError(Exception):

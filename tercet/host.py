@@ -28,7 +28,7 @@ class HostProvider(Provider):
     ) -> None:
         """`prepare` takes a body, and the positions of the outputs that it may leave on a device."""
         super().__init__({}, session_options)
-        self._prepare = prepare
+        self.prepare = prepare
 
     def supports(self, node: ir.Node) -> str | None:
         return None if definition_of(node).run else "it is not a host operator"
@@ -51,7 +51,7 @@ class HostProvider(Provider):
         call, function = Call.of(node), definition_of(node).run
         assert function is not None
         bodies = {
-            name: self._prepare(a.value, _results_passed_on(node))
+            name: self.prepare(a.value, _results_passed_on(node))
             for name, a in node.attributes.items()
             if a.type == ir.AttributeType.GRAPH
         }

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import importlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -15,16 +14,25 @@ from cupy.cuda import runtime
 
 from gpu_ep.compiler import OLDEST_ARCHITECTURE, CompiledKernel
 from gpu_ep.descriptors import Convolution, Descriptor, Gemm
-from gpu_ep.devices.base import Command, Device, Routine, Span
+from gpu_ep.devices.base import Command, Device, Gate, OutOfMemoryError, Routine, Span
 from gpu_ep.devices.discovery import install_hint
 from tercet.errors import ProviderError
 
 # Each module has a class `Library`. They are imported on first use, so that other kernels run without them.
 _LIBRARIES = {Gemm: ("cublaslt", "cuBLASLt"), Convolution: ("cudnn_conv", "cuDNN")}
 
+# cudaErrorMemoryAllocation, and the driver's number for the same.
+_OUT_OF_MEMORY = 2
+# Freeing memory waits for the whole GPU, and any such wait spoils a capture, whichever thread makes it.
+_no_capture = Gate()
+
 
 class RealDevice(Device):
+    type_name = "cuda"
+
     def __init__(self, device_id: int) -> None:
+        super().__init__()
+        self._event: Any = None
         self._gpu = cuda.Device(device_id)
         self._functions: dict[CompiledKernel, Any] = {}
         self._libraries: dict[type[Descriptor], Any] = {}
@@ -32,6 +40,7 @@ class RealDevice(Device):
             self._architecture = int(self._gpu.compute_capability)
             self.sm_count = runtime.deviceGetAttribute(runtime.cudaDevAttrMultiProcessorCount, device_id)
             self._stream = cuda.Stream(non_blocking=True)
+        self.stream = self._stream.ptr
         if self._architecture < OLDEST_ARCHITECTURE:
             raise ProviderError(
                 f"GPU {device_id} is sm_{self._architecture}; kernels need sm_{OLDEST_ARCHITECTURE} or later"
@@ -44,7 +53,8 @@ class RealDevice(Device):
             with self._gpu:
                 yield
         except (runtime.CUDARuntimeError, cuda.driver.CUDADriverError) as error:
-            raise ProviderError(f"the GPU failed to {action}: {error}") from error
+            kind = OutOfMemoryError if error.status == _OUT_OF_MEMORY else ProviderError
+            raise kind(f"the GPU failed to {action}: {error}") from error
 
     def _guarded(self, action: str, function: Callable[..., object], *arguments: Any) -> None:
         with self._doing(action):
@@ -56,20 +66,32 @@ class RealDevice(Device):
             return runtime.malloc(nbytes)
 
     def free(self, address: int) -> None:
-        with self._doing("free memory"):
-            runtime.free(address)
+        _no_capture.soon(functools.partial(self._guarded, "free memory", runtime.free, address))
+
+    def allocate_pinned(self, nbytes: int) -> int:
+        with self._doing(f"pin {nbytes} bytes of host memory"):
+            return runtime.hostAlloc(nbytes, runtime.hostAllocDefault)
+
+    def free_pinned(self, address: int) -> None:
+        _no_capture.soon(functools.partial(self._guarded, "free pinned memory", runtime.freeHost, address))
 
     def _transfer(self, target: int, source: int, nbytes: int, kind: int) -> None:
         with self._doing("copy"):
             runtime.memcpyAsync(target, source, nbytes, kind, self._stream.ptr)
 
-    def upload(self, address: int, array: np.ndarray) -> None:
+    def upload_pinned(self, address: int, array: np.ndarray) -> None:
         self._transfer(address, array.ctypes.data, array.nbytes, runtime.memcpyHostToDevice)
-        # The array may be in pinned memory, which the GPU reads only when the copy's turn comes.
+
+    def download_pinned(self, array: np.ndarray, address: int) -> None:
+        self._transfer(array.ctypes.data, address, array.nbytes, runtime.memcpyDeviceToHost)
+
+    def upload(self, address: int, array: np.ndarray) -> None:
+        # CUDA has one call for both kinds of memory, and this array may be of either.
+        self.upload_pinned(address, array)
         self.synchronize()
 
     def download(self, array: np.ndarray, address: int) -> None:
-        self._transfer(array.ctypes.data, address, array.nbytes, runtime.memcpyDeviceToHost)
+        self.download_pinned(array, address)
         self.synchronize()
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
@@ -135,10 +157,23 @@ class RealDevice(Device):
         with self._doing("finish its work"):
             self._stream.synchronize()
 
+    def synchronize_all(self) -> None:
+        with _no_capture, self._doing("finish its work"):
+            runtime.deviceSynchronize()
+
+    def order(self, earlier: int, later: int) -> None:
+        with self._doing(f"wait for stream {earlier:#x}"):
+            # A wait is for the record that came just before it, so one event serves them all.
+            self._event = self._event or cuda.Event(disable_timing=True)
+            runtime.eventRecord(self._event.ptr, earlier)
+            runtime.streamWaitEvent(later, self._event.ptr)
+
+    def follow(self, producer: Any) -> None:
+        # PyTorch and CuPy look up their stream by the current GPU.
+        self._guarded("wait for an array", super().follow, producer)
+
     def capture(self, work: Command) -> Command:
-        # Freeing memory waits for the whole GPU and so spoils a capture. What is garbage is freed now.
-        gc.collect()
-        with self._doing("capture a graph"):
+        with _no_capture, self._doing("capture a graph"):
             self._stream.begin_capture(runtime.streamCaptureModeThreadLocal)
             try:
                 work()

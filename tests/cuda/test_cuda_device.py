@@ -1,14 +1,18 @@
 """The contract of the device seam. It runs on the emulated device, or on the GPU with TERCET_TEST_GPU=1."""
 
+import contextlib
+import gc
+
 import numpy as np
 import pytest
 from support import ON_HARDWARE, normal
 
 from gpu_ep.compiler import compile_launch, pack_arguments
 from gpu_ep.descriptors import Convolution, Gemm, Image, Matrix
-from gpu_ep.devices.base import Allocation, Span
+from gpu_ep.devices.base import Allocation, Gate, PinnedAllocation, Span
 from gpu_ep.devices.discovery import open_device
 from gpu_ep.devices.emulated import EmulatedDevice
+from gpu_ep.emulator import OutOfBoundsError, RaceError
 from gpu_ep.schedules import map as map_schedule
 from gpu_ep.schedules.context import Context
 from tercet import ProviderError, dtypes
@@ -116,10 +120,107 @@ def test_out_of_memory_is_an_error_after_which_the_device_works(device):
     assert get(device, put(device, np.ones(3, np.float32))).tolist() == [1, 1, 1]
 
 
-@pytest.mark.parametrize("action", ["allocate", "synchronize", "upload", "download"])
-def test_the_emulated_device_refuses_what_would_spoil_a_capture(action):
-    device, array = EmulatedDevice(), np.ones(4, np.float32)
-    memory = put(device, array)
-    arguments = {"allocate": [4], "upload": [memory.address, array], "download": [array, memory.address]}
+def test_a_graph_copies_what_pinned_memory_holds_when_it_is_replayed(device):
+    memory, (given, taken) = Allocation(device, 8), PinnedAllocation(device, 16).array.reshape(2, 8)
+
+    def round_trip():
+        device.upload_pinned(memory.address, given)
+        device.download_pinned(taken, memory.address)
+
+    replay = device.capture(round_trip)
+    for value in (3, 5):
+        given[:] = value
+        replay()
+        device.synchronize()
+        assert set(taken) == {value}
+
+
+def test_a_stream_can_be_put_behind_another(device):
+    other, memory = open_device(0, emulate=not ON_HARDWARE), put(device, np.zeros(64, np.uint8))
+    other.memset(memory.address, 7, 64)
+    device.order(other.stream, device.stream)
+    assert set(get(device, memory, np.uint8)) == {7}
+
+
+def test_memory_may_be_dropped_during_a_capture(device):
+    kept, dropped = Allocation(device, 8), [Allocation(device, 8), PinnedAllocation(device, 8)]
+    device.capture(lambda: (dropped.clear(), device.memset(kept.address, 9, 8)))()
+    assert set(get(device, kept, np.uint8)) == {9} and list(device.allocations) == [kept.address]
+
+
+def test_work_left_at_a_gate_runs_when_its_holder_leaves():
+    gate, done = Gate(), []
+    with gate:
+        gate.soon(lambda: done.append("freed"))
+        done.append("captured")
+    assert done == ["captured", "freed"]
+
+
+@pytest.fixture
+def strict():
+    """An emulated device. Collection is off, because freeing memory would supply a wait that was left out."""
+    gc.disable()
+    yield EmulatedDevice()
+    gc.enable()
+
+
+@pytest.mark.parametrize(
+    "action",
+    ["allocate", "allocate_pinned", "synchronize", "synchronize_all", "upload", "download", "upload_pinned"],
+)
+def test_the_emulated_device_loses_a_capture_as_a_gpu_would(strict, action):
+    pageable = np.ones(4, np.float32)
+    memory = put(strict, pageable)
+    arguments = {
+        "allocate": [4],
+        "upload": [memory.address, pageable],
+        "download": [pageable, memory.address],
+    }
+
+    def work():
+        with contextlib.suppress(ProviderError):
+            getattr(strict, action)(*arguments.get(action.removesuffix("_pinned"), []))
+
     with pytest.raises(ProviderError, match="while a graph is being captured"):
-        device.capture(lambda: getattr(device, action)(*arguments.get(action, [])))
+        strict.capture(work)
+
+
+@pytest.mark.parametrize("freed", [0, 1], ids=["device", "pinned"])
+def test_the_emulated_device_catches_a_replay_over_freed_memory(strict, freed):
+    held = [Allocation(strict, 8), PinnedAllocation(strict, 8)]
+    replay = strict.capture(lambda: strict.upload_pinned(held[0].address, held[1].array))
+    del held[freed]
+    replay()
+    with pytest.raises(OutOfBoundsError, match="has been freed"):
+        strict.synchronize()
+
+
+@pytest.mark.parametrize("in_graph", [False, True])
+def test_the_emulated_device_catches_staging_that_is_used_too_soon(strict, in_graph):
+    memory, (given, taken) = (
+        put(strict, np.ones(8, np.uint8)),
+        PinnedAllocation(strict, 16).array.reshape(2, 8),
+    )
+
+    def queue(work):
+        (strict.capture(work) if in_graph else work)()
+
+    taken[:] = 1
+    queue(lambda: strict.download_pinned(taken, memory.address))
+    assert 1 not in taken
+    queue(lambda: strict.upload_pinned(memory.address, given))
+    given[:] = 2
+    with pytest.raises(RaceError, match="changed before its copy"):
+        strict.synchronize()
+    assert set(taken) == {1}
+
+
+def test_the_emulated_device_runs_only_the_work_that_is_waited_for(strict):
+    other, memory = EmulatedDevice(), put(strict, np.zeros(8, np.uint8))
+    other.memset(memory.address, 1, 8)
+    assert set(get(strict, memory, np.uint8)) == {0}
+    strict.order(other.stream, strict.stream)
+    other.memset(memory.address, 2, 8)
+    assert set(get(strict, memory, np.uint8)) == {1}
+    strict.synchronize_all()
+    assert set(get(strict, memory, np.uint8)) == {2}

@@ -26,7 +26,9 @@ from gpu_ep.kernels.intrinsics import (
     thread_index,
     with_lane,
 )
-from gpu_ep.plan import PlacedPlan, Residence, ScheduledProgram
+from gpu_ep.memory import CudaMemory
+from gpu_ep.plan import PlacedPlan, ScheduledProgram
+from gpu_ep.residence import Residence
 from gpu_ep.schedules.context import Context
 from gpu_ep.steps import WARP, Divisor, Kernel, Launch
 from tercet.plan.bind import Program
@@ -46,12 +48,12 @@ def run_warp(monkeypatch, tmp_path):
         x, y = Tensor.constant(array), Tensor.empty(array.shape, array.dtype)
         launch = Launch(Kernel.of("test", kernel.__name__), (1,), (WARP,), (x, y, *arguments))
         monkeypatch.setattr("gpu_ep.plan.schedule", lambda step, context: [step])
-        residence = Residence(open_device(0, emulate=not ON_HARDWARE))
+        residence = Residence(CudaMemory(open_device(0, emulate=not ON_HARDWARE)))
         program = ScheduledProgram(Program([launch], [], [y]), Context(1), residence.device)
         offsets, size = program.place()
         placed = PlacedPlan(program, residence, offsets, residence.arena(size))
         placed.launch()
-        return placed.results([False])[0], compiler.compile_launch(launch)
+        return placed.results()[0], compiler.compile_launch(launch)
 
     return run
 

@@ -1,14 +1,11 @@
 """The CUDA provider as a user meets it: options, errors, fallback, memory and threads."""
 
 import ctypes
-import gc
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -119,56 +116,8 @@ def test_refusals_give_a_reason(text, reason):
         session(model(text), cuda())
 
 
-def test_a_value_stays_on_the_device_while_the_cpu_runs_a_node():
-    proto = model("""g (int32[4,4] x) => (int32[] y) {
-        a = Neg(x)
-        b = Abs(x)
-        c = MatMul(b, b)
-        y = Add(a, c)
-    }""")
-    mixed = tercet.InferenceSession(proto, providers=[cuda(), "cpu"])
-    device, x = mixed._providers[0].device, np.arange(-8, 8, dtype=np.int32).reshape(4, 4)
-    with mock.patch.object(device, "download", wraps=device.download) as download:
-        np.testing.assert_array_equal(mixed.run(None, {"x": x})[0], abs(x) @ abs(x) - x)
-    assert download.call_count == len(["b", "y"])
-
-
 def test_empty_tensors_launch_nothing():
     assert run(model(SHIFT, w=W), {"x": normal(0, 8)}, cuda())[0].shape == (0, 8)
-
-
-def emulated_shift():
-    shift = session(model(SHIFT, w=W), cuda(emulate=True))
-    return shift, shift._providers[0].device
-
-
-def test_plans_share_one_arena_and_one_copy_of_the_constants_until_the_session_goes():
-    shift, device = emulated_shift()
-    for rows in (8, 64, 16, 8):
-        np.testing.assert_array_equal(shift.run(None, {"x": normal(rows, 8)})[0], normal(rows, 8) + W)
-    assert sorted(device.allocations.values()) == [W.nbytes, 2 * 64 * W.nbytes]
-    gc.disable()
-    try:
-        del shift
-        assert not device.allocations
-    finally:
-        gc.enable()
-
-
-def test_the_session_works_after_running_out_of_memory():
-    shift, device = emulated_shift()
-    device.memory_bytes, x = 4096, normal(2, 8)
-    shift.run(None, {"x": x})
-    with pytest.raises(tercet.ProviderError, match="out of memory"):
-        shift.run(None, {"x": normal(1000, 8)})
-    np.testing.assert_array_equal(shift.run(None, {"x": x})[0], x + W)
-
-
-def test_concurrent_runs_of_different_shapes():
-    shift, inputs = session(model(SHIFT, w=W), cuda()), [normal(2 + i % 5 * 40, 8, seed=i) for i in range(40)]
-    with ThreadPoolExecutor(4) as pool:
-        for x, (y,) in zip(inputs, pool.map(lambda x: shift.run(None, {"x": x}), inputs)):
-            np.testing.assert_array_equal(y, x + W)
 
 
 @pytest.mark.parametrize("graph", [False, True])
