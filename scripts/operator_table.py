@@ -49,6 +49,11 @@ SHORTHANDS = {"f16 bf16 f32 f64": "floats", "i8 i16 i32 i64 u8 u16 u32 u64": "in
 LAYOUTS = {
     LayoutRole.NONE: "",
     LayoutRole.FOLLOWS: "follows",
+    LayoutRole.GROWS: "follows",
+    LayoutRole.REDUCES: "follows",
+    LayoutRole.GATHERS: "follows",
+    LayoutRole.SORTS: "",
+    LayoutRole.RESHAPES: "view",
     LayoutRole.SENSITIVE: "NCHW, NHWC",
     LayoutRole.ANY_STRIDES: "any",
     LayoutRole.TRANSPOSES: "view",
@@ -66,8 +71,8 @@ gives the answer for a particular node, and the reason.
 - **CUDA** and **OpenVINO** list their types too: `same` is the CPU's, and `-` is none. What a provider does
   not take falls back to the next. With †, OpenVINO takes [only some](openvino.md) attributes, ranks or inputs.
 - **Layout** holds for the CPU and CUDA. `NCHW, NHWC`: a schedule for each. `any`: one kernel for any strides.
-  `follows`: the result lies as the input does. `view`: only strides change. Blank: the result is row-major,
-  or a view.
+  `follows`: the result lies as the input does. `view`: only strides change, unless a Reshape merges axes that
+  lie apart. Blank: the result is row-major, but TopK puts its axis innermost.
 """
 SECTIONS = {
     "Kernels": "Lowered to the primitives that the CPU and CUDA providers share.",

@@ -70,7 +70,9 @@ class NodeRecord:
         if definition.is_cold and not self.region.provider.takes_cold:
             reasons.append("cold operator, run by NumPy")
         if self.layout and self.layout.converts_input:
-            reasons.append(f"input converted to {self.layout.layout}")
+            reasons.append(f"input converted to {self.layout.layout or 'another order of axes'}")
+        if self.layout and self.layout.converts_output:
+            reasons.append("output converted to row-major")
         return "; ".join(reasons)
 
 

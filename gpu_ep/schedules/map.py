@@ -47,8 +47,23 @@ def dense(x: Tensor, order: Order, context: Context, alignment: int = 1) -> tupl
     return y, copy(x, y, context)
 
 
+def relaid_like(operand: Tensor, leader: Tensor, context: Context) -> Tensor:
+    """A weight that lies across the leader as one that does not, made once. Any other operand as it is."""
+    if not operand.is_constant:
+        return operand
+    own = operand.view(
+        [n if stride else 1 for n, stride in zip(operand.shape, operand.strides)], operand.strides
+    )
+    steps = [abs(own.strides[axis]) for axis in leader.order if own.shape[axis] > 1]
+    # A table that is read at overlapping places would grow.
+    if steps == sorted(steps, reverse=True) or own.size * own.dtype.itemsize > own.buffer.nbytes:
+        return operand
+    return context.relaid(own, leader.order).broadcast_to(operand.shape)
+
+
 def schedule(primitive: Map, context: Context) -> list[Step]:
-    formula, tensors = primitive.formula, [primitive.y, *primitive.operands]
+    formula, y = primitive.formula, primitive.y
+    tensors = [y, *(relaid_like(operand, y, context) for operand in primitive.operands)]
     if primitive.is_copy and tensors[0].dtype == tensors[1].dtype:
         # Moving bits keeps the payload of a NaN, and one kernel serves every type of a size.
         tensors = [tensor.as_bits() for tensor in tensors]

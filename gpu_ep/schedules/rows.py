@@ -10,6 +10,7 @@ import math
 from typing import NamedTuple
 
 from gpu_ep.schedules.context import Context, widest_pack
+from gpu_ep.schedules.map import relaid_like
 from gpu_ep.schedules.teams import TURNS, Teams, launch_teams, teams_for
 from gpu_ep.steps import THREADS, VECTOR_BYTES, Divisor, Fixed, Kernel, Launch, Step, View
 from tercet.formula import Formula
@@ -40,7 +41,9 @@ def schedule(primitive: Rows | Reduce, context: Context) -> list[Step]:
         seed = reduction_stage(primitive)
         assert seed is not None
         primitive = as_rows([seed[0]], seed[1], lambda buffer: True)
-    tensors, rank, columns = _arranged([*primitive.operands, *primitive.results], primitive.row_rank)
+    leader = _leader([*primitive.operands, *primitive.results])
+    given = [*(relaid_like(operand, leader, context) for operand in primitive.operands), *primitive.results]
+    tensors, rank, columns = _arranged(given, primitive.row_rank)
     packed = rank - 1 if columns else tensors[0].rank - 1
     lanes = _lanes(tensors, packed, primitive.reductions)
     shape = [extent // lanes if axis == packed else extent for axis, extent in enumerate(tensors[0].shape)]

@@ -11,7 +11,7 @@ from tercet.errors import require
 from tercet.graph.nodes import dtype_of
 from tercet.ops.definition import Call, LayoutRole, integers, operator
 from tercet.ops.scatter import scatter_elements
-from tercet.ops.trace import Trace
+from tercet.ops.trace import Trace, leading_order
 from tercet.ops.window import per_axis
 from tercet.tensor import Shape, Tensor
 
@@ -36,22 +36,30 @@ def _paired_views(trace: Trace, call: Call, deep: Tensor, wide: Tensor) -> tuple
     return deep, trace.reshape(wide, deep.shape)
 
 
-@operator("DepthToSpace", layout_role=LayoutRole.FOLLOWS)
+@operator("DepthToSpace", layout_role=LayoutRole.GROWS)
 def depth_to_space(trace: Trace, call: Call, x: Tensor) -> Tensor:
     block = _block_size(call, x)
     images, channels, height, width = x.shape
     require(channels % block**2 == 0, f"{channels} channels do not form blocks of {block} by {block}")
-    y = Tensor.empty((images, channels // block**2, height * block, width * block), x.dtype, x.order)
+    y = Tensor.empty(
+        (images, channels // block**2, height * block, width * block),
+        x.dtype,
+        leading_order([x], 4, call.layout),
+    )
     trace.copy(*_paired_views(trace, call, x, y))
     return y
 
 
-@operator("SpaceToDepth", layout_role=LayoutRole.FOLLOWS)
+@operator("SpaceToDepth", layout_role=LayoutRole.GROWS)
 def space_to_depth(trace: Trace, call: Call, x: Tensor) -> Tensor:
     block = _block_size(call, x)
     images, channels, height, width = x.shape
     require(height % block == width % block == 0, f"the height and width must be multiples of {block}")
-    y = Tensor.empty((images, channels * block**2, height // block, width // block), x.dtype, x.order)
+    y = Tensor.empty(
+        (images, channels * block**2, height // block, width // block),
+        x.dtype,
+        leading_order([x], 4, call.layout),
+    )
     target, source = _paired_views(trace, call, y, x)
     trace.copy(source, target)
     return y

@@ -3,8 +3,8 @@
 from typing import Any
 
 from tercet.errors import require
-from tercet.ops.definition import Call, axis_of, integers, operator
-from tercet.ops.reducing import around
+from tercet.ops.definition import Call, LayoutRole, axis_of, integers, operator
+from tercet.ops.reducing import around_in_order
 from tercet.ops.trace import Trace
 from tercet.primitives import Accumulate
 from tercet.tensor import Tensor
@@ -12,14 +12,14 @@ from tercet.tensor import Tensor
 _KINDS: dict[str, Any] = {"CumSum": "sum", "CumProd": "prod", "LogCumSumExp": "logsumexp"}
 
 
-@operator(*_KINDS, deciding_inputs=(1,), needs=(Accumulate,))
+@operator(*_KINDS, deciding_inputs=(1,), needs=(Accumulate,), layout_role=LayoutRole.FOLLOWS)
 def cumulative(trace: Trace, call: Call, x: Tensor, given: Tensor | None = None) -> Tensor:
     require(given is None or given.size == 1, "axis must be a scalar")
     axis = axis_of(integers(given)[0] if given else call["axis"], x.rank)
     if not x.size:
         return x
-    y, length, kind = Tensor.empty(x.shape, x.dtype), x.shape[axis], _KINDS[call.op_type]
-    source, target = (trace.dense(around(trace, tensor, range(axis, axis + 1))) for tensor in (x, y))
+    y, length, kind = Tensor.empty(x.shape, x.dtype, x.order), x.shape[axis], _KINDS[call.op_type]
+    source, target = (trace.dense(around_in_order(trace, tensor, axis, x.order)) for tensor in (x, y))
     if call.choice("reverse", 0, 1):
         source, target = (tensor.slice(1, length - 1, length, -1) for tensor in (source, target))
     if call.choice("exclusive", 0, 1):

@@ -24,8 +24,15 @@ F = TypeVar("F", bound=Callable)
 
 
 class LayoutRole(enum.Enum):
-    NONE = enum.auto()  # its result is row-major, or a view
+    NONE = enum.auto()  # its result is row-major
     FOLLOWS = enum.auto()  # its result lies as its largest input does
+    GROWS = (
+        enum.auto()
+    )  # the same, and it is told of NHWC, which an input of one pixel or channel does not show
+    REDUCES = enum.auto()  # the axes that it leaves lie as they did
+    GATHERS = enum.auto()  # the same, with the axes of its indices in place of `axis`
+    SORTS = enum.auto()  # it needs `axis` innermost
+    RESHAPES = enum.auto()  # its result is a view if the strides allow one, and else a row-major copy
     SENSITIVE = enum.auto()  # it has one schedule for NCHW and one for NHWC
     ANY_STRIDES = enum.auto()  # it follows its input, unless the provider asks for a layout
     TRANSPOSES = enum.auto()

@@ -10,9 +10,9 @@ from tercet import primitives
 from tercet.dtypes import INT64
 from tercet.errors import require
 from tercet.formula import Term, where
-from tercet.ops.definition import Call, axis_of, integers, operator
+from tercet.ops.definition import Call, LayoutRole, axis_of, integers, operator
 from tercet.ops.trace import Trace
-from tercet.tensor import Shape, Tensor
+from tercet.tensor import Order, Shape, Tensor
 
 GATHERS = (primitives.Gather,)
 
@@ -60,11 +60,24 @@ def _take_points(trace: Trace, x: Tensor, coordinates: Sequence[Tensor | Shape],
     return take(trace, trace.reshape(x, (math.prod(leading), *rest)), rows.broadcast_to(shape))
 
 
-@operator("Gather", needs=GATHERS)
+def gathered_order(order: Order, axis: int, index_rank: int) -> Order:
+    """The axes of the indices take the place of the one that they index."""
+    added = index_rank - 1
+    groups = (
+        range(axis, axis + index_rank) if old == axis else [old + added * (old > axis)] for old in order
+    )
+    return tuple(new for group in groups for new in group)
+
+
+@operator("Gather", needs=GATHERS, layout_role=LayoutRole.GATHERS)
 def gather(trace: Trace, call: Call, x: Tensor, indices: Tensor) -> Tensor:
     axis = axis_of(call["axis"], x.rank)
     if not (indices.is_constant and indices.size == 1):
-        return take(trace, x, indices, axis)
+        # The work is done with the axes in memory order, so the result lies as the input does.
+        order = tuple(range(x.rank)) if x.is_constant else x.order
+        y = take(trace, x.permute(order), indices, order.index(axis))
+        placed = gathered_order(order, axis, indices.rank)
+        return y.permute([placed.index(other) for other in range(y.rank)])
     (index,), extent = integers(indices), x.shape[axis]
     require(-extent <= index < extent, f"index {index} is out of range for an axis of size {extent}")
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])

@@ -13,7 +13,7 @@ def _with_extent(x: Tensor, axis: int, extent: int) -> tuple[int, ...]:
     return (*x.shape[:axis], extent, *x.shape[axis + 1 :])
 
 
-@operator("Concat", since=4, layout_role=LayoutRole.FOLLOWS)
+@operator("Concat", since=4, layout_role=LayoutRole.GROWS)
 def concat(trace: Trace, call: Call, *parts: Tensor) -> Tensor:
     axis = axis_of(call["axis"], parts[0].rank)
     require(len({part.rank for part in parts}) == 1, "the inputs must have the same rank")
@@ -23,7 +23,7 @@ def concat(trace: Trace, call: Call, *parts: Tensor) -> Tensor:
     agree = all(_with_extent(part, axis, 0) == _with_extent(first, axis, 0) for part in parts)
     require(agree, f"the inputs may differ only along axis {axis}")
     shape = _with_extent(first, axis, sum(part.shape[axis] for part in parts))
-    y = Tensor.empty(shape, first.dtype, leading_order(parts, first.rank))
+    y = Tensor.empty(shape, first.dtype, leading_order(parts, first.rank, call.layout))
     start = 0
     for part in parts:
         trace.copy(part, y.slice(axis, start, part.shape[axis]))
@@ -31,18 +31,19 @@ def concat(trace: Trace, call: Call, *parts: Tensor) -> Tensor:
     return y
 
 
-@operator("Tile", since=6, deciding_inputs=(1,))
+@operator("Tile", since=6, layout_role=LayoutRole.GROWS, deciding_inputs=(1,))
 def tile(trace: Trace, call: Call, x: Tensor, repeats: Tensor) -> Tensor:
     counts = integers(repeats)
     require(len(counts) == x.rank and min(counts, default=0) >= 0, f"repeats {counts} do not suit the input")
-    y = Tensor.empty([count * extent for count, extent in zip(counts, x.shape)], x.dtype)
+    shape = [count * extent for count, extent in zip(counts, x.shape)]
+    y = Tensor.empty(shape, x.dtype, leading_order([x], x.rank, call.layout))
     interleaved = [extent for pair in zip(counts, x.shape) for extent in pair]
     source = x.view(interleaved, [step for stride in x.strides for step in (0, stride)])
     trace.copy(source, trace.reshape(y, interleaved))
     return y
 
 
-@operator("Pad", since=2, layout_role=LayoutRole.FOLLOWS, deciding_inputs=(1, 3))
+@operator("Pad", since=2, layout_role=LayoutRole.GROWS, deciding_inputs=(1, 3))
 def pad(
     trace: Trace,
     call: Call,
@@ -56,12 +57,12 @@ def pad(
     padded = axes_of(integers(axes), x.rank) if axes else range(x.rank)
     require(len(amounts) == 2 * len(padded), f"pads {list(amounts)} must have two values for each axis")
     require(value is None or value.size <= 1, "constant_value must be a scalar")
-    before, shape = [0] * x.rank, list(x.shape)
+    before, shape, order = [0] * x.rank, list(x.shape), leading_order([x], x.rank, call.layout)
     for axis, begin, end in zip(padded, amounts, amounts[len(padded) :]):
         shape[axis] += begin + end
         before[axis] = min(max(begin, 0), max(shape[axis], 0))
         x = x.slice(axis, max(-begin, 0), max(x.shape[axis] + min(begin, 0) + min(end, 0), 0))
-    y = Tensor.empty(shape, x.dtype, x.order)
+    y = Tensor.empty(shape, x.dtype, order)
     if not y.size:
         return y
     inner = y
@@ -74,10 +75,13 @@ def pad(
         for earlier in range(axis):
             band = band.slice(earlier, before[earlier], x.shape[earlier])
         extent, after = x.shape[axis], shape[axis] - before[axis] - x.shape[axis]
-        for side, count in (
-            (band, after),
-            (band.slice(axis, shape[axis] - 1, shape[axis], -1), before[axis]),
-        ):
+        sides = [(band, after), (band.slice(axis, shape[axis] - 1, shape[axis], -1), before[axis])]
+        if mode == "constant" and after == before[axis]:
+            # Equal margins are one view, and so one pass.
+            gap = (after + extent) * band.strides[axis]
+            both = band.view((*band.shape, 2), (*band.strides, -gap))
+            sides = [(both, after)]
+        for side, count in sides:
             end = shape[axis] - count
             if mode != "constant":
                 _extend(trace, mode, side, axis, end, extent)
@@ -104,7 +108,7 @@ def _extend(trace: Trace, mode: str, band: Tensor, axis: int, end: int, extent: 
         end += count
 
 
-@operator("CenterCropPad", layout_role=LayoutRole.FOLLOWS, deciding_inputs=(1,))
+@operator("CenterCropPad", layout_role=LayoutRole.GROWS, deciding_inputs=(1,))
 def center_crop_pad(trace: Trace, call: Call, x: Tensor, target: Tensor) -> Tensor:
     axes, sizes = axes_of(call.get("axes") or range(x.rank), x.rank), integers(target)
     require(len(sizes) == len(axes), f"shape {sizes} must have {len(axes)} values")

@@ -10,7 +10,7 @@ from tercet.errors import require
 from tercet.formula import Term, apply, equal, where
 from tercet.graph.nodes import attributes_of, is_used
 from tercet.ops.definition import Call, LayoutRole, axes_of, axis_of, operator
-from tercet.ops.reducing import Axes, as_type, count_over, pooled, scalar, widened
+from tercet.ops.reducing import Axes, around_in_order, as_type, count_over, pooled, scalar, widened
 from tercet.ops.schemas import declare
 from tercet.ops.trace import Trace
 from tercet.ops.window import MAX_WINDOW_VALUE
@@ -159,10 +159,14 @@ def local_response_normalization(trace: Trace, call: Call, x: Tensor) -> Tensor:
     size = call["size"]
     require(x.rank >= 2, "the input must have a batch axis and a channel axis")
     require(0 < size <= MAX_WINDOW_VALUE, f"size is {size}; it must be from 1 to {MAX_WINDOW_VALUE}")
-    squares, means = (Tensor.empty(x.shape, dtypes.computed_as(x.dtype)) for _ in range(2))
+    squares, means = (Tensor.empty(x.shape, dtypes.computed_as(x.dtype), x.order) for _ in range(2))
     trace.map_into(squares, lambda t: t * t, x)
-    shape = (x.shape[0], 1, x.shape[1], count_over(x, range(2, x.rank)))
-    source, target = (trace.dense(trace.reshape(tensor, shape)) for tensor in (squares, means))
+    source, target = (around_in_order(trace, tensor, 1, x.order).unsqueeze(1) for tensor in (squares, means))
     window = Window((size, 1), (1, 1), (1, 1), ((size - 1) // 2, 0), (size // 2, 0))
+    if source.shape[3] == 1:
+        # With channels last, the pixels are the lines of one plane.
+        source, target = (tensor.permute((1, 3, 0, 2)) for tensor in (source, target))
+        window = Window(*(values[::-1] for values in window))
+    source, target = trace.dense(source), trace.dense(target)
     trace.emit(Pool(call.label, "average", "NCHW", window, source, target, count_padding=True))
     return trace.map(lambda t, m: t / apply("pow", m * call["alpha"] + call["bias"], call["beta"]), x, means)

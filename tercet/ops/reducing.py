@@ -14,7 +14,7 @@ from tercet.formula import Term, apply, equal, where
 from tercet.ops.pooling import pool_planes
 from tercet.ops.trace import Trace
 from tercet.primitives import Reduce
-from tercet.tensor import Tensor
+from tercet.tensor import Order, Tensor
 
 Axes = Collection[int]
 
@@ -46,6 +46,12 @@ def around(trace: Trace, x: Tensor, axes: range) -> Tensor:
     return trace.reshape(
         x, [count_over(x, part) for part in (range(axes.start), axes, range(axes.stop, x.rank))]
     )
+
+
+def around_in_order(trace: Trace, x: Tensor, axis: int, order: Order) -> Tensor:
+    """The same around one axis, with the axes taken in another order, such as that of memory."""
+    place = order.index(axis)
+    return around(trace, x.permute(order), range(place, place + 1))
 
 
 def _over(trace: Trace, x: Tensor, axes: Axes, reduce: Callable[[Tensor], Tensor]) -> Tensor:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from tercet import dtypes
 from tercet.errors import require
 from tercet.formula import Term, apply, where
-from tercet.ops.definition import Call, axes_of, axis_of, integers, operator
+from tercet.ops.definition import Call, LayoutRole, axes_of, axis_of, integers, operator
 from tercet.ops.elementwise import only_types
 from tercet.ops.reducing import (
     Axes,
@@ -80,7 +80,13 @@ def _as_asked(call: Call, y: Tensor, axes: Axes) -> Tensor:
 
 
 def _define(reductions: dict[str, Reduction], types: tuple, needs: tuple[type[Primitive], ...]) -> None:
-    @operator(*reductions, deciding_inputs=(1,), refuses=only_types(types, 1), needs=needs)
+    @operator(
+        *reductions,
+        deciding_inputs=(1,),
+        refuses=only_types(types, 1),
+        needs=needs,
+        layout_role=LayoutRole.REDUCES,
+    )
     def reduce(trace: Trace, call: Call, x: Tensor, axes: Tensor | None = None) -> Tensor:
         given = integers(axes) if axes else call.get("axes")
         chosen = axes_of(given or ([] if call.get("noop_with_empty_axes") else range(x.rank)), x.rank)
@@ -92,7 +98,7 @@ _define(_OF_FLOATS, dtypes.FLOATS, (Pool,))
 _define(_OF_OTHERS, dtypes.ARITHMETIC, (Reduce, Pool))
 
 
-@operator("ArgMax", "ArgMin", needs=(Reduce,))
+@operator("ArgMax", "ArgMin", needs=(Reduce,), layout_role=LayoutRole.REDUCES)
 def arg_extreme(trace: Trace, call: Call, x: Tensor) -> Tensor:
     axis = axis_of(call["axis"], x.rank)
     require(x.shape[axis], f"axis {axis} is empty")

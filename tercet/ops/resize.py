@@ -14,7 +14,7 @@ from tercet.ops.definition import Call, LayoutRole, integers, operator
 from tercet.ops.gathers import GATHERS, take
 from tercet.ops.masks import choose_into
 from tercet.ops.resize_tables import ResizedAxis
-from tercet.ops.trace import Trace
+from tercet.ops.trace import Trace, leading_order
 from tercet.tensor import Tensor
 
 # A wider filter takes several passes, so that its width does not make a new kernel.
@@ -119,7 +119,7 @@ def _refuses_blending(node: ir.Node) -> str | None:
     "Resize",
     "Upsample",
     since=7,
-    layout_role=LayoutRole.FOLLOWS,
+    layout_role=LayoutRole.GROWS,
     deciding_inputs=(1, 2, 3),
     needs=GATHERS,
     refuses=_refuses_blending,
@@ -136,7 +136,7 @@ def resize(trace: Trace, call: Call, x: Tensor, *geometry: Tensor | None) -> Ten
     if not empty.size:
         return empty
     # The work is done with the axes in memory order, so the result lies as the input does.
-    order = x.order
+    order = leading_order([x], x.rank, call.layout) or x.order
     x, axes = x.permute(order), [axes[axis] for axis in order]
     y = (_nearest if mode == "nearest" else _interpolate)(trace, call, x, axes)
     if tables.transformation_of(call) == "tf_crop_and_resize":

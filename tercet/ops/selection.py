@@ -9,14 +9,14 @@ from tercet.dtypes import BOOL, INT64
 from tercet.errors import require
 from tercet.formula import apply
 from tercet.graph.nodes import attributes_of, dtype_of
-from tercet.ops.definition import Call, axis_of, expansion, integers, operator
+from tercet.ops.definition import Call, LayoutRole, axis_of, expansion, integers, operator
 from tercet.ops.reducing import as_type, count_over, scalar, total
 from tercet.ops.schemas import declare
 from tercet.ops.trace import Trace
 from tercet.tensor import Tensor
 
 
-@operator("TopK", deciding_inputs=(1,), needs=(primitives.TopK,))
+@operator("TopK", deciding_inputs=(1,), needs=(primitives.TopK,), layout_role=LayoutRole.SORTS)
 def top_k(trace: Trace, call: Call, x: Tensor, given: Tensor | None = None) -> list[Tensor]:
     require(given is None or given.size == 1, "K must have one element")
     axis, k = axis_of(call["axis"], x.rank), integers(given)[0] if given else call["k"]

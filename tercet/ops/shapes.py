@@ -33,7 +33,7 @@ def transpose(trace: Trace, call: Call, x: Tensor) -> Tensor:
     return x.permute(axes)
 
 
-@operator("Reshape", since=5, deciding_inputs=(1,))
+@operator("Reshape", since=5, layout_role=LayoutRole.RESHAPES, deciding_inputs=(1,))
 def reshape(trace: Trace, call: Call, x: Tensor, target: Tensor) -> Tensor:
     shape = integers(target)
     cause = f"the input cannot be reshaped to {shape}"
@@ -48,13 +48,13 @@ def reshape(trace: Trace, call: Call, x: Tensor, target: Tensor) -> Tensor:
     return trace.reshape(x, shape) if x.size else Tensor.empty(shape, x.dtype)
 
 
-@operator("Flatten")
+@operator("Flatten", layout_role=LayoutRole.RESHAPES)
 def flatten(trace: Trace, call: Call, x: Tensor) -> Tensor:
     axis = x.rank if call["axis"] == x.rank else axis_of(call["axis"], x.rank)
     return trace.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
-@operator("Squeeze", deciding_inputs=(1,))
+@operator("Squeeze", layout_role=LayoutRole.RESHAPES, deciding_inputs=(1,))
 def squeeze(trace: Trace, call: Call, x: Tensor, axes: Tensor | None = None) -> Tensor:
     given = integers(axes) if axes else call.get("axes")
     dropped = axes_of(given, x.rank) if given else [axis for axis in range(x.rank) if x.shape[axis] == 1]
@@ -62,7 +62,7 @@ def squeeze(trace: Trace, call: Call, x: Tensor, axes: Tensor | None = None) -> 
     return x.permute([axis for axis in range(x.rank) if axis not in dropped])
 
 
-@operator("Unsqueeze", deciding_inputs=(1,))
+@operator("Unsqueeze", layout_role=LayoutRole.RESHAPES, deciding_inputs=(1,))
 def unsqueeze(trace: Trace, call: Call, x: Tensor, axes: Tensor | None = None) -> Tensor:
     given = integers(axes) if axes else call["axes"]
     for axis in sorted(axes_of(given, x.rank + len(given))):
@@ -70,7 +70,7 @@ def unsqueeze(trace: Trace, call: Call, x: Tensor, axes: Tensor | None = None) -
     return x
 
 
-@operator("Expand", deciding_inputs=(1,))
+@operator("Expand", layout_role=LayoutRole.GROWS, deciding_inputs=(1,))
 def expand(trace: Trace, call: Call, x: Tensor, target: Tensor) -> Tensor:
     shape = broadcast_shape(x.shape, tuple(integers(target)))
     return x.broadcast_to(Tensor.empty(shape, x.dtype).shape)

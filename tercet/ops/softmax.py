@@ -3,7 +3,15 @@
 from tercet.formula import Term, apply, equal
 from tercet.ops.definition import Call, LayoutRole, axis_of, operator
 from tercet.ops.gathers import counting
-from tercet.ops.reducing import Axes, around, magnitude_sum, map_wide, pooled, reduced, shifted_log_sum_exp
+from tercet.ops.reducing import (
+    Axes,
+    count_over,
+    magnitude_sum,
+    map_wide,
+    pooled,
+    reduced,
+    shifted_log_sum_exp,
+)
 from tercet.ops.trace import Trace
 from tercet.primitives import Pool, Reduce
 from tercet.tensor import Tensor
@@ -32,11 +40,13 @@ def log_softmax(trace: Trace, call: Call, x: Tensor) -> Tensor:
     return trace.map(lambda t, m, s: t - m - s, x, top, shifted_log_sum_exp(trace, x, top, axes))
 
 
-@operator("Hardmax", needs=(Reduce,))
+@operator("Hardmax", needs=(Reduce,), layout_role=LayoutRole.FOLLOWS)
 def hardmax(trace: Trace, call: Call, x: Tensor) -> Tensor:
     if not x.size:
         return x
-    flat = around(trace, x, _axes(call, x))
-    best, positions = reduced(trace, "argmax", flat, [1]), counting(flat.shape[1], trailing_axes=1)
-    y = trace.map(lambda a, b: equal(a, b).cast(x.dtype), best, positions, dtype=x.dtype)
-    return trace.reshape(y, x.shape)
+    axes = _axes(call, x)
+    flat = trace.reshape(x, (*x.shape[: axes.start], count_over(x, axes), *x.shape[axes.stop :]))
+    best = reduced(trace, "argmax", flat, [axes.start])
+    positions = counting(count_over(x, axes), trailing_axes=x.rank - axes.stop)
+    y = Tensor.empty(flat.shape, x.dtype, flat.order)
+    return trace.reshape(trace.map_into(y, lambda a, b: equal(a, b).cast(x.dtype), best, positions), x.shape)

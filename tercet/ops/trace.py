@@ -9,7 +9,7 @@ from tercet import dtypes
 from tercet.errors import NodeError
 from tercet.formula import Formula, Term
 from tercet.primitives import Map, Primitive
-from tercet.tensor import Buffer, Order, Shape, Tensor, dense_strides
+from tercet.tensor import Buffer, Layout, Order, Shape, Tensor, dense_strides, order_of
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:
@@ -25,10 +25,24 @@ def broadcast_shape(*shapes: Shape) -> Shape:
     return tuple(result)
 
 
-def leading_order(tensors: Sequence[Tensor], rank: int) -> Order | None:
-    """How a result should lie: as the first of the largest inputs that are not constants."""
+def leading_order(tensors: Sequence[Tensor], rank: int, layout: Layout | None = None) -> Order | None:
+    """How a result should lie: as the first of the largest inputs that are not constants.
+
+    Axes of extent 1 and those that repeat have no place in that order. `layout` gives them one, if it fits.
+    """
+
+    def walked(tensor: Tensor, order: Order) -> list[int]:
+        return [axis for axis in order if tensor.shape[axis] != 1 and tensor.strides[axis]]
+
     full = [tensor for tensor in tensors if tensor.rank == rank and not tensor.is_constant]
-    return max(full, key=lambda tensor: sum(n != 1 for n in tensor.shape)).order if full else None
+    if not full:
+        return None
+    leader = max(
+        full, key=lambda tensor: sum(n != 1 and s != 0 for n, s in zip(tensor.shape, tensor.strides))
+    )
+    order = leader.order
+    fits = layout and walked(leader, order_of(layout, rank)) == walked(leader, order)
+    return order_of(layout, rank) if fits else order
 
 
 class Derived:
