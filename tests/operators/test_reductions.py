@@ -110,15 +110,10 @@ def test_softmax_flattens_only_before_opset_13(name, opset):
     assert_matches_ort(f"y = {name}<axis = 1>(x)", opset=opset, x=normal(2, 17, 19) * 20)
 
 
-@pytest.mark.parametrize("name", ["Sum", "Min", "L2", "LogSumExp"])
+@pytest.mark.parametrize("name", ["Sum", "Min", "Prod", "L2", "LogSumExp"])
 def test_cuda_inherits_float_reductions(name):
     x = normal(3, 21, 8)
     assert support.relative_error(reduce(name, x, 1, provider=support.cuda()), NUMPY[name](x, 1)) < 1e-6
-
-
-def test_cuda_refuses_what_a_pool_cannot_do():
-    with pytest.raises(tercet.Error, match="no CUDA kernel for Reduce"):
-        reduce("Prod", normal(3), 0, provider=support.cuda())
 
 
 @pytest.mark.parametrize("attributes", ["reverse = 0", "reverse = 1", "exclusive = 1, reverse = 1"])
