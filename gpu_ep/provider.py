@@ -38,6 +38,7 @@ _OPTIONS = (
     "enable_cuda_graph",
     "gpu_mem_limit",
     "user_compute_stream",
+    "precision",
 )
 _ONLY_IN_ONNX_RUNTIME = (
     "arena_extend_strategy",
@@ -57,6 +58,7 @@ _ONLY_IN_ONNX_RUNTIME = (
     "use_ep_level_unified_stream",
 )
 _LIBRARY_CALLS: dict[type, type[Descriptor]] = {Conv: Convolution, MatMul: Gemm}
+_PRECISIONS = {"fp32": None, "fp16": dtypes.FLOAT16, "bf16": dtypes.BFLOAT16}
 
 
 class CudaProvider(LoweringProvider):
@@ -68,6 +70,7 @@ class CudaProvider(LoweringProvider):
         self.reject_unknown_options(_OPTIONS, _ONLY_IN_ONNX_RUNTIME)
         self._prefer_nhwc = self.flag("prefer_nhwc")
         use_tf32, unique = self.flag("use_tf32"), self.flag("assume_unique_indices")
+        self.narrow_type = _PRECISIONS[self.choice("precision", list(_PRECISIONS))]
         device_id, limit = self.count("device_id"), self.count("gpu_mem_limit")
         user_stream = self.count("user_compute_stream") or DEFAULT_STREAM
         use_graphs = self.flag("enable_cuda_graph", default=True)

@@ -50,6 +50,8 @@ class NodeRecord:
     region: Region
     refusals: list[str]
     layout: NodeLayout | None
+    # What a lower precision has meant for it.
+    precision: str | None = None
 
     @property
     def computes(self) -> bool:
@@ -101,6 +103,7 @@ def _placement(node: ir.Node, records: list[NodeRecord], why_removed: str) -> Pl
         key=lambda r: (len(r.refusals), definition_of(r.node).is_cold, r.region.provider.takes_layouts),
     )
     reason, layout = chief.reason, chief.layout or NodeLayout(None)
+    reason = "; ".join([reason, *dict.fromkeys(r.precision for r in computing if r.precision)])
     if chief.node is not node:
         counts = Counter(record.region.provider.name for record in computing)
         reason += "; a function, with " + ", ".join(

@@ -7,6 +7,7 @@ import onnx_ir as ir
 from tercet.execute import Executor
 from tercet.explain import Explanation, NodeRecord, explain
 from tercet.graph.layout import assign_layouts
+from tercet.graph.narrowing import narrow
 from tercet.graph.partition import partition
 from tercet.graph.simplify import simplify
 from tercet.host import HostProvider
@@ -24,9 +25,16 @@ def prepare(
 
     def prepare_graph(graph: ir.Graph, passed_on: Collection[int] = ()) -> Executor:
         parts = partition(graph, providers, host)
+        notes: dict[ir.Node, str] = {}
+        for provider in providers:
+            if provider.narrow_type is not None:
+                notes |= narrow(graph, parts.regions, provider)
         for region in parts.regions:
             layouts = assign_layouts(region) if region.provider.takes_layouts else {}
-            records.extend(NodeRecord(n, region, parts.refusals[n], layouts.get(n)) for n in region.nodes)
+            records.extend(
+                NodeRecord(node, region, parts.refusals.get(node, []), layouts.get(node), notes.get(node))
+                for node in region.nodes
+            )
         return Executor(graph, parts.regions, graph is not model.graph, passed_on)
 
     host = HostProvider(options, prepare_graph)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+import numpy as np
 import onnx_ir as ir
 
 from tercet.errors import OptionError, ProviderError
@@ -50,6 +51,8 @@ class Provider(ABC):
     takes_layouts: ClassVar[bool] = True
     # Where its regions can read and write arrays other than the host's.
     memory: DeviceMemory | None = None
+    # The 16-bit type that the user lets its regions use in place of float32.
+    narrow_type: np.dtype | None = None
     # Whether `supports` is also asked about cold operators. Each that it takes is a region of its own.
     takes_cold: ClassVar[bool] = False
 
