@@ -31,7 +31,7 @@ class _Pool:
 
     def drop(self, below: float = math.inf) -> None:
         for size in [size for size in list(self.idle) if size < below]:
-            del self.idle[size]
+            self.idle.pop(size, None)
 
 
 class _Lease:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import numbers
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -11,7 +10,8 @@ import numpy as np
 
 from tercet import dlpack, registry
 from tercet.errors import InputError
-from tercet.memory import DeviceArray, DeviceMemory, Target, assign, moved, overlap, to_host
+from tercet.execute import Executor
+from tercet.memory import DeviceArray, DeviceMemory, Target, assign, moved, overlapping, to_host
 from tercet.values import OrtValue, describe, element_type_of, require_writable, shape_of, unwrapped
 
 if TYPE_CHECKING:
@@ -29,6 +29,8 @@ class IOBinding:
         self._inputs: dict[str, Any] = {}
         self._outputs: dict[str, Target | np.ndarray] = {}
         self._results: list[Any] | None = None
+        # The checked inputs and the wishes of the latest run, for as long as they are sure to hold.
+        self._checked: tuple[list[Any], dict[int, Target]] | None = None
 
     def _memory(self, device_type: str, device_id: int) -> DeviceMemory | None:
         own = self._session._memories.get((str(device_type).lower(), device_id))
@@ -48,6 +50,7 @@ class IOBinding:
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
         self._session._require_input(name)
         self._inputs[name] = arr_on_cpu
+        self._checked = None
 
     def bind_ortvalue_input(self, name: str, ortvalue: Any) -> None:
         """Takes an OrtValue, or any array that has DLPack."""
@@ -93,14 +96,15 @@ class IOBinding:
     def _bind_output(self, name: str, target: Target | np.ndarray) -> None:
         self._session._positions([name])
         self._outputs[name] = target
-        self._results = None
+        self._results = self._checked = None
 
     def clear_binding_inputs(self) -> None:
         self._inputs.clear()
+        self._checked = None
 
     def clear_binding_outputs(self) -> None:
         self._outputs.clear()
-        self._results = None
+        self._results = self._checked = None
 
     def synchronize_inputs(self) -> None:
         """Waits for all work on the devices that hold inputs, whichever stream it is on."""
@@ -128,35 +132,48 @@ class IOBinding:
         if not self._outputs:
             raise InputError("no output is bound; call bind_output first")
         self._results = None
-        for (first, a), (second, b) in itertools.combinations(self._buffers(), 2):
-            if overlap(a, b):
-                raise InputError(f"outputs {first!r} and {second!r} are bound to memory that overlaps")
-        session = self._session
-        executor, arrays = session._admit(self._inputs)
-        positions = session._positions(list(self._outputs))
-        hints = {
-            position: self._hint(target, arrays)
-            for position, target in zip(positions, self._outputs.values())
-        }
-        results = executor(arrays, hints)
-        chosen = [(name, results[p], target) for p, (name, target) in zip(positions, self._outputs.items())]
-        for name, result, target in chosen:
-            _require_fit(name, result, target)
-        self._results = [
-            target if result is hints[position] and result is not None else _deliver(result, target)
-            for position, (_, result, target) in zip(positions, chosen)
+        executor, arrays, wishes = (
+            (self._session._executor, *self._checked) if self._checked else self._check()
+        )
+        results = executor(arrays, wishes)
+        pending = [
+            (name, results[position], target)
+            for (name, target), (position, wish) in zip(self._outputs.items(), wishes.items())
+            if wish is None or results[position] is not wish
         ]
+        for name, result, target in pending:
+            _require_fit(name, result, target)
+        delivered = {name: _deliver(result, target) for name, result, target in pending}
+        self._results = list((self._outputs | delivered).values())
 
-    def _buffers(self) -> list[tuple[str, Any]]:
-        return [item for item in self._outputs.items() if isinstance(item[1], np.ndarray | DeviceArray)]
+    def _check(self) -> tuple[Executor, list[Any], dict[int, Target]]:
+        session, names, targets = self._session, list(self._outputs), list(self._outputs.values())
+        executor, arrays = session._admit(self._inputs)
+        # A host output is written after the run anyway, so only inputs on a device can be in the way.
+        also_inputs = set()
+        for first, second in overlapping([*targets, *(a for a in arrays if type(a) is DeviceArray)]):
+            if second < len(targets):
+                raise InputError(
+                    f"outputs {names[first]!r} and {names[second]!r} are bound to memory that overlaps"
+                )
+            also_inputs.add(first)
+        wishes = {
+            position: self._wish(target, index in also_inputs)
+            for index, (position, target) in enumerate(zip(session._positions(names), targets))
+        }
+        # A host array may have been converted, or may change its shape or type in place.
+        given = (value._value if isinstance(value, OrtValue) else value for value in self._inputs.values())
+        is_fixed = all(type(value) is DeviceArray for value in (*given, *arrays))
+        if is_fixed and executor is session._executor:
+            self._checked = arrays, wishes
+        return executor, arrays, wishes
 
-    def _hint(self, target: Target | np.ndarray, inputs: Sequence[Any]) -> Target:
+    def _wish(self, target: Target | np.ndarray, is_input: bool) -> Target:
         """Where a region may put this output. An array that is also an input must wait for the run to end."""
         if not isinstance(target, DeviceArray):
             return None if isinstance(target, np.ndarray) else target
         target = self._session._adopted(target)
-        is_direct = target.strides is None and not any(overlap(target, array) for array in inputs)
-        return target if is_direct else target.memory
+        return target.memory if is_input or target.strides is not None else target
 
 
 def _require_fit(name: str, result: Any, target: Target | np.ndarray) -> None:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from tercet.errors import InputError
 from tercet.tensor import Shape
@@ -108,7 +110,7 @@ def assign(target: np.ndarray | DeviceArray, source: np.ndarray | DeviceArray) -
     if isinstance(target, np.ndarray):
         target[...] = to_host(source)
     elif isinstance(source, DeviceArray) and source.memory.location == target.memory.location:
-        target.memory.copy(target, source.copy() if overlap(target, source) else source)
+        target.memory.copy(target, source.copy() if any(overlapping([target, source])) else source)
     else:
         target.memory.write(target, np.require(to_host(source), requirements="C"))
 
@@ -126,9 +128,15 @@ def moved(value: Any, memory: DeviceMemory | None) -> Any:
     return result
 
 
-def overlap(a: object, b: object) -> bool:
-    """Whether two values may share bytes."""
-    if isinstance(a, DeviceArray) and isinstance(b, DeviceArray):
-        (a_low, a_high), (b_low, b_high) = a.bounds, b.bounds
-        return max(a_low, b_low) < min(a_high, b_high) and a.memory.location == b.memory.location
-    return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.shares_memory(a, b)
+def overlapping(values: Sequence[Any]) -> Iterator[tuple[int, int]]:
+    """The positions, the lower first, of each two arrays among these that may share bytes."""
+    spans = [(v.memory.location, *v.bounds, i) for i, v in enumerate(values) if type(v) is DeviceArray]
+    spans += [(("cpu", 0), *byte_bounds(v), i) for i, v in enumerate(values) if isinstance(v, np.ndarray)]
+    unfinished: list[tuple[tuple[str, int], int, int]] = []
+    for location, low, high, position in sorted(span for span in spans if span[1] < span[2]):
+        unfinished = [earlier for earlier in unfinished if earlier[0] == location and earlier[1] > low]
+        for _, _, other in unfinished:
+            # Columns of one host array interleave without meeting.
+            if type(values[other]) is DeviceArray or np.shares_memory(values[other], values[position]):
+                yield min(other, position), max(other, position)
+        unfinished.append((location, high, position))

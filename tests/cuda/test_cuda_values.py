@@ -170,6 +170,21 @@ def test_an_output_may_be_bound_to_an_input_that_a_later_region_reads():
     same([x.numpy(), binding.copy_outputs_to_cpu()[1]], [-array, array @ array + array])
 
 
+def test_a_binding_that_has_run_follows_each_change_to_it(shift):
+    state, other = on_device(X), on_device(Z)
+    binding = bound(shift, {"y": other}, x=state)
+    binding.bind_ortvalue_output("y", state)
+    for _ in range(3):
+        shift.run_with_iobinding(binding)
+    binding.bind_ortvalue_input("x", other)
+    same([state.numpy(), other.numpy()], [X + W + W + W, X + W])
+    shift.run_with_iobinding(binding)
+    same(state.numpy(), X + W + W)
+    shift.close()
+    with pytest.raises(tercet.Error, match="has been closed"):
+        shift.run_with_iobinding(binding)
+
+
 def test_an_input_that_is_an_output_is_copied():
     x, echo = on_device(X), session(model("g (float[4,8] x) => (float[4,8] x) {}"), cuda())
     (y,), (host,) = bound(echo, {"x": DEVICE}, x=x).get_outputs(), echo.run(None, {"x": x})
