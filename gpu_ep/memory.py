@@ -48,7 +48,7 @@ class _Lease:
 
 
 class CudaMemory(DeviceMemory):
-    """Each session has one, and `lock` is what its users take turns by. `device` is idle between turns."""
+    """Each session has one, and `lock` is what its users take turns by."""
 
     def __init__(
         self, device: Device, device_id: int = 0, pooled: bool = False, user_stream: int | None = None
@@ -57,6 +57,8 @@ class CudaMemory(DeviceMemory):
         self.dlpack_type = registry.DLPACK_TYPES[self.device_type]
         self.lock = threading.RLock()
         self.user_stream = user_stream
+        # A plan has queued work that nothing has waited for yet.
+        self.is_busy = False
         self._pool = _Pool(pooled)
 
     def allocate(self, nbytes: int) -> Allocation:
@@ -109,6 +111,15 @@ class CudaMemory(DeviceMemory):
             self.follow_users([array])
             self.device.synchronize()
 
+    def finish(self) -> None:
+        # Looking first spares a call that has nothing queued the wait for another thread's turn.
+        if self.is_busy:
+            with self.lock:
+                try:
+                    self.device.synchronize()
+                finally:
+                    self.is_busy = False
+
     def synchronize(self) -> None:
         with self.lock:
             self.device.synchronize_all()
@@ -130,6 +141,7 @@ class CudaMemory(DeviceMemory):
             with self.lock:
                 self.follow_users([source])
                 self.device.download(array, source.address)
+                self.is_busy = False
         return array
 
     def copy(self, target: DeviceArray, source: DeviceArray) -> None:

@@ -50,6 +50,7 @@ class Route:
         staged = _stage([program.status, *hosted], residence)
         placed = PlacedPlan(program, residence, offsets, residence.arena(arena_bytes), direct)
 
+        self._host_reads = bool(program.checked) or ON_HOST in places[first_output:]
         self._status = staged[program.status] if program.checked else None
         self._staged_inputs = [(i, staged[t]) for i, t in enumerate(program.inputs) if t in staged]
         self._staged_outputs = [(i, staged[t]) for i, t in enumerate(program.outputs) if t in staged]
@@ -96,30 +97,32 @@ class Route:
 
     def run(self, inputs: Sequence[Any], outputs: list[Any]) -> list[Any]:
         """Fills in the outputs that are None with host arrays."""
-        device, residence = self._device, self._residence
+        device, residence, memory = self._device, self._residence, self._residence.memory
         # The first run is never captured: libraries load their kernels during it.
         if self._graph is None and self.last_run and self._attempts_left and self._commands:
             self._capture()
         self.last_run = residence.clock = residence.clock + 1
+        if self._staged_inputs:
+            # An earlier region's inputs may still be on their way from there.
+            memory.finish()
         for position, staged in self._staged_inputs:
             staged[...] = inputs[position]
-        try:
-            for position, address in self._loose_inputs:
-                if type(value := inputs[position]) is DeviceArray:
-                    device.copy(address, value.address, value.nbytes)
-                else:
-                    device.upload(address, value)
-            (self._graph or self._launch)()
-            for position, address in self._loose_outputs:
-                if (value := outputs[position]) is not None:
-                    device.copy(value.address, address, value.nbytes)
-                else:
-                    tensor = self._program.outputs[position]
-                    outputs[position] = np.empty(tensor.shape, tensor.dtype)
-                    device.download(outputs[position], address)
-        finally:
-            # Even after a failure, for the next run will write to the staging area.
-            device.synchronize()
+        memory.is_busy = True
+        for position, address in self._loose_inputs:
+            if type(value := inputs[position]) is DeviceArray:
+                device.copy(address, value.address, value.nbytes)
+            else:
+                device.upload(address, value)
+        (self._graph or self._launch)()
+        for position, address in self._loose_outputs:
+            if (value := outputs[position]) is not None:
+                device.copy(value.address, address, value.nbytes)
+            else:
+                tensor = self._program.outputs[position]
+                outputs[position] = np.empty(tensor.shape, tensor.dtype)
+                device.download(outputs[position], address)
+        if self._host_reads:
+            memory.finish()
         if self._status is not None and self._status.any():
             self._program.check(self._status)
         for position, staged in self._staged_outputs:
@@ -159,7 +162,7 @@ def _place_of(value: Any) -> int:
 
 
 class Plan:
-    """Runs a program in its session's residence, and waits for the device once."""
+    """Runs a program in its session's residence, and waits for the device only if the host needs a result."""
 
     def __init__(self, program: Program, context: Context, residence: Residence) -> None:
         self.residence = residence

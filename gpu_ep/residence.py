@@ -68,6 +68,7 @@ class Residence:
 
     def _forget_routes(self) -> None:
         """Their commands and graphs hold addresses, and keep nothing alive."""
+        self.memory.finish()
         for plan in self.plans:
             plan.routes.clear()
 

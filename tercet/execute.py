@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from tercet.graph.nodes import constant_of, dtype_of
 from tercet.host import HostProvider, passes_on
-from tercet.memory import DeviceArray, Target, to_host
+from tercet.memory import DeviceArray, DeviceMemory, Target, to_host
 from tercet.plan.lowering import PlanCache
 from tercet.provider import CompiledRegion, Region
 
@@ -27,6 +27,8 @@ class Executor:
         self, graph: ir.Graph, regions: Sequence[Region], is_body: bool, passed_on: Collection[int]
     ) -> None:
         """`passed_on` are the positions of a body's outputs that may stay on a device."""
+        # Those to wait for at the end of a call. A body leaves that to the graph around it.
+        self.memories: list[DeviceMemory] = []
         self.inputs = list(graph.inputs) if is_body else [v for v in graph.inputs if not v.is_initializer()]
         self._outputs = outputs = list(graph.outputs)
         self._constants = {value: constant_of(value) for value in outputs if value.const_value is not None}
@@ -62,6 +64,13 @@ class Executor:
 
     def __call__(self, arrays: Sequence[Any], targets: Mapping[int, Target] | None = None) -> list[Any]:
         """`targets` are wishes, by position, and outputs without one may then be anywhere."""
+        try:
+            return self._run(arrays, targets)
+        finally:
+            for memory in self.memories:
+                memory.finish()
+
+    def _run(self, arrays: Sequence[Any], targets: Mapping[int, Target] | None) -> list[Any]:
         values = dict(zip(self.inputs, arrays))
         values.update(self._constants)
         for region, run, kept, dead in self._stages:

@@ -93,6 +93,9 @@ class DeviceMemory(ABC):
     def wait_for(self, array: DeviceArray) -> None:  # noqa: B027
         """Waits for the work that the array's producer has queued."""
 
+    def finish(self) -> None:  # noqa: B027
+        """Waits for the work that regions have left running. Every call to a session ends with this."""
+
     def synchronize(self) -> None:  # noqa: B027
         """Waits for everything on the device, whoever queued it."""
 

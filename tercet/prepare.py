@@ -39,6 +39,7 @@ def prepare(
 
     host = HostProvider(options, prepare_graph)
     executor = prepare_graph(model.graph)
+    executor.memories = [provider.memory for provider in providers if provider.memory]
     # The two refer to each other, and would keep a dropped session's device memory until the next collection.
     del host.prepare
     return executor, lambda: explain(nodes, removed, records)

@@ -20,7 +20,7 @@ from tercet.tensor import Layout
 # The regions of a provider that has a `memory` also take row-major `DeviceArray`s in it, except as deciding
 # inputs, and may get a second argument: a `Target` for each output. A target is a wish. A region that
 # cannot write to an array, as when its shape or type is wrong, returns a new one, on the device or the host.
-# All work has finished when a region returns.
+# Work on results that stay on the device may still be running, until `memory.finish()`.
 CompiledRegion = Callable[[Sequence[Any]], list[Any]]
 
 

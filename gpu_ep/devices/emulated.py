@@ -110,6 +110,8 @@ class EmulatedDevice(Device):
         # The pinned arrays that the graph being captured reads, and those that it writes.
         self._graph_reads: list[np.ndarray] = []
         self._graph_writes: list[np.ndarray] = []
+        # Those that queued copies have yet to read.
+        self._unread: list[np.ndarray] = []
 
     def _queue(self, counted_as: str | None, function: Callable[..., object], *arguments: Any) -> None:
         def command() -> None:
@@ -165,8 +167,10 @@ class EmulatedDevice(Device):
             work()
             return
         before = [host.copy() for host in reads]
+        self._unread += reads
         for host in writes:
-            host[:] = _UNDEFINED_BYTE
+            if not any(np.may_share_memory(host, unread) for unread in self._unread):
+                host[:] = _UNDEFINED_BYTE
 
         def check() -> None:
             if not all(map(np.array_equal, reads, before)):
@@ -242,6 +246,7 @@ class EmulatedDevice(Device):
     def synchronize(self) -> None:
         self._immediate("synchronise")
         _count("waits")
+        self._unread = []
         with _running:
             self._stream.synchronize()
 

@@ -13,6 +13,7 @@ import tercet
 from gpu_ep import replay
 from gpu_ep.devices.emulated import EmulatedDevice
 from gpu_ep.emulator import EmulatorError
+from gpu_ep.memory import CudaMemory
 from gpu_ep.residence import Residence
 
 # A capture that keeps failing is a warning.
@@ -156,8 +157,21 @@ def test_bodies_replay_and_their_values_stay_on_the_device():
 
     for trips, choice in [(0, False), (1, False), *[(6, True)] * 6]:
         check_loop(trips, choice)
-    with expecting(replays=9, uploads=1, downloads=1, device_copies=0, allocations=0):
+    with expecting(replays=9, waits=1, uploads=1, downloads=1, device_copies=0, allocations=0):
         check_loop(6, True)
+
+
+COUNTING = """g (int64[2] x, int64 n) => (int64[2] y) {
+    y = Loop(n, , x) <body = b (int64 i, bool go, int64[2] s) => (bool go, int64[2] t) { t = Add(s, i) }>
+}"""
+
+
+def test_a_region_waits_before_it_stages_over_the_inputs_of_the_one_before(monkeypatch):
+    feeds = {"x": np.array([1, 2]), "n": np.array(6)}
+    same(session(model(COUNTING), cuda()).run(None, feeds)[0], [16, 17])
+    monkeypatch.setattr(CudaMemory, "finish", lambda self: None)
+    with pytest.raises(EmulatorError, match="changed before its copy"):
+        session(model(COUNTING), cuda(emulate=True)).run(None, feeds)
 
 
 def test_a_loop_can_stack_and_return_values_that_are_on_the_device():

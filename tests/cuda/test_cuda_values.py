@@ -1,7 +1,6 @@
 """Inputs and outputs on the device: OrtValue, IOBinding and other libraries' arrays."""
 
 import gc
-import importlib
 
 import numpy as np
 import pytest
@@ -212,7 +211,7 @@ def test_mistakes_with_device_values_are_named_and_write_nothing(shift):
 @pytest.mark.skipif(not ON_HARDWARE, reason="needs a GPU")
 @pytest.mark.parametrize("name", ["cupy", "torch"])
 def test_real_libraries_on_a_busy_stream(shift, name):
-    library = importlib.import_module(name)
+    library = pytest.importorskip(name)
     stream = library.cuda.Stream()
     with library.cuda.stream(stream) if name == "torch" else stream:
         large = library.from_dlpack(on_device(np.zeros((1 << 22, 8), np.float32)))
