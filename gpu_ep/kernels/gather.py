@@ -3,16 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from gpu_ep.kernels.intrinsics import (
-    index,
-    inside,
-    load,
-    report_bad_index,
-    store,
-    thread_index,
-    unravel,
-    where,
-)
+from gpu_ep.kernels.intrinsics import checked_index, load, store, thread_index, unravel
 
 
 def gather(lanes: int) -> Callable[..., None]:
@@ -25,12 +16,7 @@ def gather(lanes: int) -> Callable[..., None]:
         if pack >= packs:
             return
         outer, which, within = unravel(pack, (count, inner))
-        given = indices[which]
-        chosen = where(given < 0, given + extent, given)
-        if not inside(chosen, extent):
-            report_bad_index(status, given)
-            # The run fails, but the kernels after this one still need something defined to read.
-            chosen = 0
-        store(y, pack * lanes, load(x, ((outer * extent + index(chosen)) * inner + within) * lanes, lanes))
+        chosen = checked_index(indices[which], extent, status)
+        store(y, pack * lanes, load(x, ((outer * extent + chosen) * inner + within) * lanes, lanes))
 
     return kernel

@@ -303,3 +303,16 @@ def report_bad_index(builder: ir.IRBuilder, status: Pointer, bad: Value) -> None
     for offset, word in enumerate((1, bad)):
         operands = (add(builder, status, offset).address, *convert(builder, word, dtypes.INT64).lanes)
         ptx(builder, "red.max.u64 [$0], $1;", ir.VoidType(), *operands, pure=False)
+
+
+@intrinsic
+def checked_index(builder: ir.IRBuilder, given: Value, extent: Value, status: Pointer) -> Value:
+    """An index that may count from the end, counted from the start.
+
+    A bad one is reported and gives 0: the run fails, but the kernels after this one need something defined to read.
+    """
+    chosen = where(builder, compare("<", builder, given, 0), add(builder, given, extent), given)
+    is_good = inside(builder, chosen, extent)
+    with builder.if_then(builder.not_(builder.trunc(is_good.lanes[0], ir.IntType(1))), likely=False):
+        report_bad_index(builder, status, given)
+    return index(builder, where(builder, is_good, chosen, 0))

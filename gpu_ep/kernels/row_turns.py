@@ -9,13 +9,13 @@ from llvmlite import ir
 
 from gpu_ep.kernels.arithmetic import add, apply, compare, convert
 from gpu_ep.kernels.binding import Value, intrinsic
-from gpu_ep.kernels.intrinsics import evaluate, read, unravel, where, write
+from gpu_ep.kernels.intrinsics import checked_index, evaluate, index, read, unravel, where, write
 from gpu_ep.kernels.packs import across, lane_numbers
 from gpu_ep.schedules.rows import Chain
 from gpu_ep.schedules.teams import TURNS
 from tercet import dtypes
 from tercet.formula import Formula
-from tercet.plan.rows import Reduction
+from tercet.plan.rows import IMPLICIT_INPUTS, Reduction
 
 
 class Turn(NamedTuple):
@@ -25,6 +25,21 @@ class Turn(NamedTuple):
     coordinates: tuple[Value, ...]
     # The inputs of a formula, but for the totals.
     inputs: tuple[Value, ...]
+
+
+@intrinsic
+def look_up(builder: ir.IRBuilder, operands: Any, row: tuple[Value, ...]) -> tuple[Any, ...]:
+    """The operands' views, with those of tables moved on to the slice that this row's index gives."""
+    views = list(operands.views)
+    for table in operands.tables:
+        start = (*row, *[0] * (len(views[0].strides) - len(row)))
+        # Loads that the formula does not use are compiled away.
+        inputs = (*[index(builder, 0)] * IMPLICIT_INPUTS, *read(builder, operands.views, start, 1))
+        chosen = checked_index(builder, evaluate(builder, table.formula, inputs), table.extent, table.status)
+        view = views[table.operand]
+        offset = apply("mul", builder, chosen, table.pitch)
+        views[table.operand] = view._replace(pointer=add(builder, view.pointer, offset))
+    return tuple(views)
 
 
 @intrinsic

@@ -20,7 +20,15 @@ from gpu_ep.kernels.intrinsics import (
     thread_in_block,
     unravel,
 )
-from gpu_ep.kernels.row_turns import combine, fetch, identity, reduce_turns, write_elements, write_summaries
+from gpu_ep.kernels.row_turns import (
+    combine,
+    fetch,
+    identity,
+    look_up,
+    reduce_turns,
+    write_elements,
+    write_summaries,
+)
 from gpu_ep.schedules.rows import Chain
 from gpu_ep.schedules.teams import TURNS
 from gpu_ep.steps import THREADS, WARP
@@ -109,8 +117,9 @@ def held(chain: Chain) -> Callable[..., None]:
 
     reduce_all = _in_turn([step(reduction) for reduction in chain.reductions])
 
-    def kernel(teams: Any, operands: Any, elements: Any, summaries: Any) -> None:
+    def kernel(teams: Any, given: Any, elements: Any, summaries: Any) -> None:
         _, row, _, member, is_real = place_in_team(teams)
+        operands = look_up(given, row)
         turns = fetch(what, teams, operands, row, member)
         totals = reduce_all((teams, turns))
         write_elements(what, elements, turns, totals, is_real)
@@ -146,8 +155,9 @@ def streamed(chain: Chain) -> Callable[..., None]:
     reduce_all = _in_turn([step(number) for number in range(len(chain.reductions))])
     finish = _finishing(chain)
 
-    def kernel(teams: Any, operands: Any, elements: Any, summaries: Any) -> None:
+    def kernel(teams: Any, given: Any, elements: Any, summaries: Any) -> None:
         _, row, _, member, is_real = place_in_team(teams)
+        operands = look_up(given, row)
         totals = reduce_all((teams, operands, row, member))
         finish(teams, operands, row, member, teams.length, totals, (elements, summaries), is_real)
 
@@ -181,8 +191,9 @@ def reduce_part(chain: Chain) -> Callable[..., None]:
     last, lanes = len(chain.reductions) - 1, _total_lanes(chain)
     collect, stream = _collecting(chain, last), _streaming(chain, last)
 
-    def kernel(teams: Any, operands: Any, partials: Any, partial: Any, parts: Any) -> None:
+    def kernel(teams: Any, given: Any, partials: Any, partial: Any, parts: Any) -> None:
         team, row, part, member, is_real = place_in_team(teams)
+        operands = look_up(given, row)
         totals = collect((teams, partials, parts, team, member))
         begin = part * teams.part_length
         total = stream(
@@ -198,8 +209,9 @@ def finish_part(chain: Chain) -> Callable[..., None]:
     """A team writes the results of its part."""
     collect, finish = _collecting(chain, len(chain.reductions)), _finishing(chain)
 
-    def kernel(teams: Any, operands: Any, partials: Any, parts: Any, elements: Any, summaries: Any) -> None:
+    def kernel(teams: Any, given: Any, partials: Any, parts: Any, elements: Any, summaries: Any) -> None:
         team, row, part, member, is_real = place_in_team(teams)
+        operands = look_up(given, row)
         totals = collect((teams, partials, parts, team, member))
         begin = part * teams.part_length
         end = min(begin + teams.part_length, teams.length)

@@ -36,14 +36,27 @@ class Chain(NamedTuple):
     columns: bool
 
 
+class Table(NamedTuple):
+    """A `Lookup`, as an argument."""
+
+    operand: Fixed
+    formula: Fixed
+    extent: int
+    pitch: int
+    status: Tensor
+
+
+class Operands(NamedTuple):
+    views: tuple[View, ...]
+    tables: tuple[Table, ...]
+
+
 def schedule(primitive: Rows | Reduce, context: Context) -> list[Step]:
     if isinstance(primitive, Reduce):
         seed = reduction_stage(primitive)
         assert seed is not None
         primitive = as_rows([seed[0]], seed[1], lambda buffer: True)
-    leader = _leader([*primitive.operands, *primitive.results])
-    given = [*(relaid_like(operand, leader, context) for operand in primitive.operands), *primitive.results]
-    tensors, rank, columns = _arranged(given, primitive.row_rank)
+    tensors, rank, columns = _arranged(primitive, context)
     packed = rank - 1 if columns else tensors[0].rank - 1
     lanes = _lanes(tensors, packed, primitive.reductions)
     shape = [extent // lanes if axis == packed else extent for axis, extent in enumerate(tensors[0].shape)]
@@ -56,8 +69,12 @@ def schedule(primitive: Rows | Reduce, context: Context) -> list[Step]:
         strides[packed] = Fixed(step * lanes) if step in (0, 1) else step
         return View(tensor, tuple(strides), Fixed(int(step != 0)))
 
-    operands = tuple(map(view, tensors[: len(primitive.operands)]))
-    results = list(zip(primitive.formulas, tensors[len(operands) :]))
+    tables = (
+        Table(Fixed(number), Fixed(index), gather.x.shape[1], gather.x.shape[2], context.status(gather))
+        for number, index, gather in primitive.lookups
+    )
+    operands = Operands(tuple(map(view, tensors[: len(primitive.operands)])), tuple(tables))
+    results = list(zip(primitive.formulas, tensors[len(primitive.operands) :]))
     summaries = [(formula, y) for formula, y in results if not any(y.strides[rank:])]
     elements = [(formula, y) for formula, y in results if any(y.strides[rank:])]
     chain = Chain(
@@ -91,16 +108,18 @@ def _leader(tensors: list[Tensor]) -> Tensor:
     )
 
 
-def _arranged(tensors: list[Tensor], rank: int) -> tuple[list[Tensor], int, bool]:
+def _arranged(rows: Rows, context: Context) -> tuple[list[Tensor], int, bool]:
     """The tensors with their rows in memory order, the axes that number them, and whether they are columns."""
-    leader = _leader(tensors)
+    leader, rank = _leader([*rows.operands, *rows.results]), rows.row_rank
+    tables = {lookup.operand for lookup in rows.lookups}
+    tensors = [x if i in tables else relaid_like(x, leader, context) for i, x in enumerate(rows.operands)]
+    tensors += rows.results
     strides = [abs(stride) or math.inf for stride in leader.strides]
-    columns = min(strides[:rank], default=math.inf) < min(strides[rank:], default=math.inf)
+    columns = not tables and min(strides[:rank], default=math.inf) < min(strides[rank:], default=math.inf)
     order = [*sorted(range(rank), key=lambda axis: -strides[axis]), *range(rank, leader.rank)]
     tensors = [tensor.permute(order) for tensor in tensors]
     if rank == leader.rank:
         tensors = [tensor.unsqueeze(rank) for tensor in tensors]
-    # Columns are packed along the last of these axes. Rows keep a run-time stride there, as along the others.
     for _ in range(rank, ROW_RANK):
         tensors = [tensor.unsqueeze(0) for tensor in tensors]
     return tensors, max(rank, ROW_RANK), columns

@@ -12,6 +12,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from tercet.plan.bind import Program
+from tercet.plan.lookups import fuse_lookups
 from tercet.plan.rows import Stage, along_rows, as_rows, common_shape, reduction_stage
 from tercet.primitives import Map, Primitive, Reduce
 from tercet.tensor import Buffer, Order, Tensor, collapse
@@ -110,7 +111,7 @@ def fuse_rows(program: Program) -> Program:
             chain.grow()
             if len(chain.stages) > 1:
                 sequence.merge(set(chain.stages), chain.fused())
-    return replace(program, primitives=[entry.primitive for entry in sequence.entries])
+    return fuse_lookups(replace(program, primitives=[entry.primitive for entry in sequence.entries]))
 
 
 class _Chain:

@@ -12,9 +12,11 @@ import numpy as np
 
 from tercet import dtypes
 from tercet.formula import Formula, Step, Term, apply, equal, is_nan, where
-from tercet.primitives import Map, Pool, Primitive, Reduce
+from tercet.primitives import Gather, Map, Pool, Primitive, Reduce
 from tercet.tensor import Buffer, Shape, Tensor, collapse
 
+# A formula's inputs before the operands.
+IMPLICIT_INPUTS = 2
 Combiner = Literal["add", "mul", "maximum", "minimum"]
 _COMBINERS: dict[str, Combiner] = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 
@@ -33,6 +35,15 @@ class Reduction(NamedTuple):
         return dtypes.lowest(dtype) if self.op == "maximum" else int(self.op == "mul")
 
 
+class Lookup(NamedTuple):
+    """For each row, an operand is moved on to the slice of `gather.x` that `formula` indexes, as a `Gather` has it."""
+
+    operand: int
+    # It uses only operands that have one value for the row and are not looked up themselves.
+    formula: Formula
+    gather: Gather
+
+
 @dataclass(frozen=True)
 class Rows(Primitive):
     """For each row: its reductions, one after another, and then results[i] = formulas[i], element by element.
@@ -49,6 +60,7 @@ class Rows(Primitive):
     reductions: tuple[Reduction, ...]
     formulas: tuple[Formula, ...]
     results: tuple[Tensor, ...]
+    lookups: tuple[Lookup, ...] = ()
 
     written = ("results",)
 

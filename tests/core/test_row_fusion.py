@@ -23,6 +23,7 @@ KINDS = {"add": "sum", "mul": "prod", "maximum": "max", "minimum": "min"}
 
 
 def spelt_out(rows):
+    assert not rows.lookups
     trace, shape = Trace(evaluate=None), rows.results[0].shape
     along, axes = shape[rows.row_rank :], range(rows.row_rank, len(shape))
     positions = Tensor.constant(np.arange(math.prod(along)).reshape(along))

@@ -3,11 +3,13 @@
 import ml_dtypes
 import numpy as np
 import pytest
+import support
 from cuda_audit import audit
 from cuda_checked import checked, graph
 from row_graphs import random_chain
 from support import normal
 
+import tercet
 from gpu_ep.devices.emulated import SM_COUNT
 
 EXPORTED_LAYER_NORM = """
@@ -105,3 +107,32 @@ def test_a_chain_keeps_each_rounding_to_16_bits():
 @pytest.mark.parametrize("seed", range(3))
 def test_random_chains_match_the_cpu(seed):
     checked(*random_chain(seed, nodes=4))
+
+
+TABLES = {"words": normal(50, 16), "places": normal(9, 16), "kinds": normal(2, 16), "gain": normal(16)}
+EMBEDDINGS = {
+    "fused": "y = com.microsoft.EmbedLayerNormalization(ids, segments, words, places, kinds, gain, gain)",
+    "exported": """word = Gather(words, ids)  kind = Gather(kinds, segments)
+        first = Constant<value_ints = [0, 1, -7, 3, 4]>()  place = Gather(places, first)
+        both = Add(word, kind)  all = Add(both, place)  y = LayerNormalization(all, gain)""",
+}
+
+
+@pytest.mark.parametrize("name", EMBEDDINGS)
+def test_embeddings_are_looked_up_by_their_normalisation(name):
+    ids = np.random.default_rng(0).integers(0, 50, (3, 5), np.int32)
+    proto, feeds = graph(EMBEDDINGS[name], constants=TABLES, ids=ids, segments=ids % 2)
+    assert checked(proto, feeds).kernels == ["held"]
+    session = support.session(proto, support.cuda())
+    ids[2, 4] = 50
+    with pytest.raises(
+        tercet.InputError, match=r"(Gather|EmbedLayerNormalization).*index 50 is out of range"
+    ):
+        session.run(None, feeds)
+
+
+def test_an_index_is_checked_even_if_its_row_is_sliced_away():
+    body = "word = Gather(words, ids)  some = Slice(word, zero, two)  y = Softmax(some)"
+    constants = {"words": TABLES["words"], "zero": np.array([0]), "two": np.array([2])}
+    with pytest.raises(tercet.InputError, match="index 50 is out of range"):
+        support.run(*graph(body, constants=constants, ids=np.array([1, 2, 50])), support.cuda())
