@@ -212,3 +212,15 @@ def test_a_closed_session_lets_go_of_its_plans_and_says_that_it_is_closed():
     assert plan() is None and len(pair.get_inputs()) == 2
     with pytest.raises(tercet.Error, match="has been closed"):
         pair.run(None, {"x": X, "z": Z})
+
+
+def test_a_binding_runs_on_openvino():
+    pytest.importorskip("openvino")
+    pair, s = session(model(PAIR), "openvino"), np.empty_like(X)
+    binding = pair.io_binding()
+    binding.bind_cpu_input("x", X)
+    binding.bind_ortvalue_input("z", OrtValue.ortvalue_from_numpy(Z))
+    binding.bind_ortvalue_output("s", s)
+    binding.bind_output("d")
+    pair.run_with_iobinding(binding)
+    same([s, binding.get_outputs()[1].numpy()], [X + Z, X - Z])
