@@ -64,6 +64,7 @@ _PRECISIONS = {"fp32": None, "fp16": dtypes.FLOAT16, "bf16": dtypes.BFLOAT16}
 class CudaProvider(LoweringProvider):
     name = "CUDAExecutionProvider"
     fuses_rows = True
+    takes_transposed_conv = True
 
     def __init__(self, options: Mapping[str, Any], session_options: SessionOptions) -> None:
         super().__init__(options, session_options)
@@ -111,11 +112,16 @@ class CudaProvider(LoweringProvider):
         return None
 
     def can_fuse(self, primitive: Primitive) -> bool:
-        return fusion.can_fuse(primitive)
+        return fusion.can_fuse(primitive, self._context)
+
+    def fused(self, program: Program) -> Program:
+        return fusion.last(super().fused(fusion.first(program, self._context)), self._context)
 
     def automatic_layout(self, node: ir.Node) -> Layout | None:
         # Tensor cores want channels last, and cuDNN would otherwise transpose around every call.
-        is_half_conv = node.op_type == "Conv" and dtype_of(node.outputs[0]) in dtypes.HALVES
+        is_half_conv = (
+            node.op_type in ("Conv", "ConvTranspose") and dtype_of(node.outputs[0]) in dtypes.HALVES
+        )
         return "NHWC" if self._prefer_nhwc or is_half_conv else None
 
     def planner(self, region: Region) -> Callable[[Program], Plan]:

@@ -131,6 +131,8 @@ class LibraryCall:
     y: Tensor
     # The steps that give the same y, should the library decline the descriptor.
     otherwise: Callable[[], list[Step]] | None = None
+    # Steps that follow the call only if the library takes it.
+    afterwards: tuple[Step, ...] = ()
 
     @property
     def tensors(self) -> list[Tensor]:

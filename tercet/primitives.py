@@ -85,6 +85,8 @@ class Pool(Primitive):
     average: divides by the number of taps in the input, or in the padded input if `count_padding`.
     lp: (sum |x| ** p) ** (1 / p). sum: only over whole planes, for the Reduce operators.
     A window with no tap in the input gives `dtypes.lowest` and index -1 for max, and 0 for the others.
+
+    A provider that asks for them gets formulas of one input: it pools prologue(x), and stores epilogue(result).
     """
 
     kind: Literal["max", "average", "lp", "sum"]
@@ -96,6 +98,8 @@ class Pool(Primitive):
     column_major: bool = False
     count_padding: bool = False
     p: float = 2.0
+    prologue: Formula | None = None
+    epilogue: Formula | None = None
 
     written = ("y", "indices")
 
@@ -168,13 +172,18 @@ class Product(Primitive):
 
 @dataclass(frozen=True, kw_only=True)
 class Conv(Product):
-    """x [N, C, 1 to 3 spatial axes] and y are dense in `layout`; w [M, C / groups, *kernel] is any view."""
+    """x [N, C, 1 to 3 spatial axes] and y are dense in `layout`; w [M, C / groups, *kernel] is any view.
+
+    Only a provider that asks for it gets a `transposed` one: the gradient of the convolution that takes y to x.
+    Then w is [C, M / groups, *kernel], and the pads are equal at both ends.
+    """
 
     layout: Layout
     window: Window
     groups: int
     x: Tensor
     w: Tensor
+    transposed: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,6 +192,28 @@ class MatMul(Product):
 
     a: Tensor
     b: Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(Primitive):
+    """y = weighting(softmax(scoring(scale * q k'))) v, computed in float32.
+
+    q is [*batch, L, D], k [*batch, S, D], v [*batch, S, W] and y [*batch, L, W], with at least two batch axes
+    and any strides. Both formulas take a float32 and then the operands, which are [*batch, L, S].
+    """
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    y: Tensor
+    scale: float
+    scoring: Formula
+    weighting: Formula | None
+    operands: tuple[Tensor, ...]
+    # If set, y is also softmax(plain_scale * q k' + mask) v, in each row where that is finite, the mask's
+    # largest element is of moderate size, and `weighting` changes nothing. The mask has q's type.
+    plain_scale: float | None = None
+    mask: Tensor | None = None
 
 
 class IndexedAxis(NamedTuple):
@@ -207,6 +238,9 @@ class Scatter(Primitive):
     or, for "mul" alone, complex numbers; NaN propagates. For "add" and "mul" on 16-bit floats, y is float32.
     y's buffer is one dense tensor, and already holds the data. If `ravelled` it does not: the primitive
     writes zeros wherever no update lands.
+
+    Given a `prologue`, which a provider must ask for, the buffer of `updates` is never written. It stands for
+    the bits of prologue(*operands), in row-major order.
     """
 
     reduction: Literal["none", "add", "mul", "min", "max"]
@@ -218,6 +252,8 @@ class Scatter(Primitive):
     negative_indices: bool = True
     # No two positions meet, whatever the inputs hold.
     unique: bool = False
+    prologue: Formula | None = None
+    operands: tuple[Tensor, ...] = ()
 
 
 @dataclass(frozen=True)

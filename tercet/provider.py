@@ -53,6 +53,8 @@ class Provider(ABC):
     memory: DeviceMemory | None = None
     # The 16-bit type that the user lets its regions use in place of float32.
     narrow_type: np.dtype | None = None
+    # Whether it runs a transposed `Conv` primitive. The others get one convolution for each phase.
+    takes_transposed_conv: ClassVar[bool] = False
     # Whether `supports` is also asked about cold operators. Each that it takes is a region of its own.
     takes_cold: ClassVar[bool] = False
 

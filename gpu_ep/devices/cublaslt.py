@@ -15,6 +15,7 @@ from nvmath.bindings import cublasLt as lt
 
 from gpu_ep.descriptors import Gemm, Matrix
 from gpu_ep.devices.base import Routine
+from gpu_ep.schedules.context import ALIGNMENT
 from tercet import dtypes
 from tercet.errors import ProviderError
 
@@ -77,10 +78,12 @@ class _Product:
         scale = dtypes.computed_as(call.dtype)
         self._one, self._zero = np.ones(1, scale), np.zeros(1, scale)
         self._operation = self._describe_operation(scale)
-        self._a, self._b, self._y = map(self._describe, (call.a, call.b, call.y))
+        self._a, self._b, self._c, self._y = map(
+            self._describe, (call.a, call.b, call.residual or call.y, call.y)
+        )
         # The algorithm is the first field of a result, so the two share an address.
         self._choice, found = lt.MatmulHeuristicResult(1), np.zeros(1, np.int32)
-        layouts = (self._a, self._b, self._y, self._y)
+        layouts = (self._a, self._b, self._c, self._y)
         lt.matmul_algo_get_heuristic(
             library.handle,
             self._operation,
@@ -99,10 +102,14 @@ class _Product:
         operation = _owned(
             self, lt.matmul_desc_create(_compute_type(call), _TYPES[scale]), lt.matmul_desc_destroy
         )
-        values = {
+        values: dict[int, int] = {
             name: cublas.Operation.T if matrix.transposed else cublas.Operation.N
             for name, matrix in ((names.TRANSA, call.a), (names.TRANSB, call.b))
         }
+        if call.epilogue:
+            values[names.EPILOGUE] = lt.Epilogue.RELU_BIAS if call.epilogue.activation else lt.Epilogue.BIAS
+            # The heuristic looks only at the alignment of this. Each run sets the real address.
+            values[names.BIAS_POINTER] = ALIGNMENT
         _set(lt.matmul_desc_set_attribute, lt.get_matmul_desc_attribute_dtype, operation, values)
         return operation
 
@@ -120,7 +127,7 @@ class _Product:
             names.MAX_WORKSPACE_BYTES: MAX_WORKSPACE_BYTES,
             names.MIN_ALIGNMENT_A_BYTES: call.a.alignment,
             names.MIN_ALIGNMENT_B_BYTES: call.b.alignment,
-            names.MIN_ALIGNMENT_C_BYTES: call.y.alignment,
+            names.MIN_ALIGNMENT_C_BYTES: (call.residual or call.y).alignment,
             names.MIN_ALIGNMENT_D_BYTES: call.y.alignment,
         }
         if call.dtype in dtypes.HALVES:
@@ -129,10 +136,15 @@ class _Product:
         _set(lt.matmul_preference_set_attribute, lt.get_matmul_preference_attribute_dtype, preference, values)
         return preference
 
-    def run(self, a: int, b: int, y: int, workspace: int) -> None:
+    def run(self, a: int, b: int, *addresses: int) -> None:
+        *addends, y, workspace = addresses
         product = (self._one.ctypes.data, a, self._a, b, self._b)
-        # y stands in for the addend too, which a factor of zero leaves unread.
-        result = (self._zero.ctypes.data, y, self._y, y, self._y)
+        # Without a residual y stands in for it, and a factor of zero leaves it unread.
+        factor, residual = (self._one, addends[1]) if self._call.residual else (self._zero, y)
+        result = (factor.ctypes.data, residual, self._c, y, self._y)
         means = (self._choice.ptr, workspace, self.workspace_bytes, self._library.stream.ptr)
         with _reporting(self._call):
+            if addends:
+                bias = {lt.MatmulDescAttribute.BIAS_POINTER: addends[0]}
+                _set(lt.matmul_desc_set_attribute, lt.get_matmul_desc_attribute_dtype, self._operation, bias)
             lt.matmul(self._library.handle, self._operation, *product, *result, *means)

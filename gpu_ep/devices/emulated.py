@@ -239,6 +239,7 @@ class EmulatedDevice(Device):
 
     def routine(self, descriptor: Descriptor) -> Routine:
         self._immediate("choose an algorithm")
+        numpy_library.check(descriptor)
         return Routine(
             functools.partial(self._queue, "library_calls", numpy_library.run, self.memory, descriptor), 0
         )

@@ -13,13 +13,17 @@ from cupy import cuda
 from cupy.cuda import runtime
 
 from gpu_ep.compiler import OLDEST_ARCHITECTURE, CompiledKernel
-from gpu_ep.descriptors import Convolution, Descriptor, Gemm
+from gpu_ep.descriptors import Convolution, Descriptor, FlashAttention, Gemm
 from gpu_ep.devices.base import Command, Device, Gate, OutOfMemoryError, Routine, Span
 from gpu_ep.devices.discovery import install_hint
 from tercet.errors import ProviderError
 
 # Each module has a class `Library`. They are imported on first use, so that other kernels run without them.
-_LIBRARIES = {Gemm: ("cublaslt", "cuBLASLt"), Convolution: ("cudnn_conv", "cuDNN")}
+_LIBRARIES = {
+    Gemm: ("cublaslt", "cuBLASLt"),
+    Convolution: ("cudnn_graphs", "cuDNN"),
+    FlashAttention: ("cudnn_graphs", "cuDNN"),
+}
 
 # cudaErrorMemoryAllocation, and the driver's number for the same.
 _OUT_OF_MEMORY = 2

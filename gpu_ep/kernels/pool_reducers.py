@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from gpu_ep.kernels.arithmetic import F32, I16, I32, CudaEmitter, Operand, add, apply, compare, convert, ptx
 from gpu_ep.kernels.binding import Pointer, Value, index_dtype, intrinsic
-from gpu_ep.kernels.intrinsics import load, where
+from gpu_ep.kernels.intrinsics import evaluate, load, where
 from gpu_ep.schedules.pool_arguments import Reducer
 from tercet import dtypes
 from tercet.formula_llvm import element_type
@@ -64,13 +64,15 @@ def tap(
     wanted: Any = None,
 ) -> Partial:
     """The result of the pack at `source`, or `nothing` if it is not `wanted`. It is read either way."""
-    is_paired = source.dtype.itemsize == 2 and lanes > 1 and not reducer.indexed
+    is_paired = source.dtype.itemsize == 2 and lanes > 1 and not (reducer.indexed or reducer.prologue)
     blank, _ = nothing(builder, reducer, source, lanes)
     if is_paired:
         values = load(builder, reinterpreted(builder, source, dtypes.INT32), 0, lanes // 2)
         blank = paired(builder, blank) if reducer.half else convert(builder, 0, dtypes.INT32)
     else:
         values = load(builder, source, 0, lanes)
+    if reducer.prologue:
+        values = evaluate(builder, reducer.prologue, (values,))
     if wanted is not None:
         values, place = where(builder, wanted, values, blank), where(builder, wanted, place, NOWHERE)
     if is_paired:
@@ -141,6 +143,11 @@ def fold(
 @intrinsic
 def finish(builder: ir.IRBuilder, reducer: Reducer, total: Value, count: Operand) -> Value:
     """An output, from the values of a partial result and an average's divisor."""
+    result = _pooled(builder, reducer, total, count)
+    return evaluate(builder, reducer.epilogue, (result,)) if reducer.epilogue else result
+
+
+def _pooled(builder: ir.IRBuilder, reducer: Reducer, total: Value, count: Operand) -> Value:
     if reducer.kind == "lp" and reducer.p != 1:
         return (
             apply("sqrt", builder, total) if reducer.p == 2 else apply("pow", builder, total, 1 / reducer.p)

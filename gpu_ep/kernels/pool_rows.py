@@ -71,8 +71,8 @@ def _along_row(
         if reducer.counted:
             width = counted_taps(builder, across, COLUMN, add(builder, column, taps[0] - pad), pack.dtype)
             divisor = apply("mul", builder, height, width)
-        outputs += finish(builder, reducer, reduced(taps)[0], divisor).lanes
-    return Value(pack.dtype, outputs)
+        outputs.append(finish(builder, reducer, reduced(taps)[0], divisor))
+    return Value(outputs[0].dtype, [output.lanes[0] for output in outputs])
 
 
 def packed(reducer: Reducer, lanes: int, stride: int, before: int, writers: int) -> Callable[..., None]:

@@ -10,8 +10,9 @@ import numpy as np
 
 from gpu_ep.kernels.atomics import fetch_or, poke, reduce_into
 from gpu_ep.kernels.intrinsics import cast, dot, load, static, store, thread_index, where
-from gpu_ep.kernels.packs import across, gather, load_each
+from gpu_ep.kernels.packs import across, gather
 from gpu_ep.kernels.scatter_positions import COMBINE, NOWHERE, locate, stretch_of, visit
+from gpu_ep.kernels.scatter_updates import elements_at, packs_at
 
 
 def write(reduction: str, lanes: int, depth: int) -> Callable[..., None]:
@@ -28,7 +29,7 @@ def write(reduction: str, lanes: int, depth: int) -> Callable[..., None]:
         start, stop = stretch_of(sweep)
         for first in range(start, stop, depth * sweep.step):
             position, exists = visit(sweep, first, depth)
-            values = load_each(updates.pointer, dot(position, updates.strides), lanes)
+            values = packs_at(updates.pointer, dot(position, updates.strides), lanes)
             places, slots = locate(targets, position, exists)
             if winners is not None:
                 wins = gather(winners, max(slots, 0)) == dot(position, targets.rank_strides)
@@ -78,7 +79,7 @@ def write_first(depth: int) -> Callable[..., None]:
         if first >= sweep.count:
             return
         position, exists = visit(sweep, first, depth)
-        values = gather(updates.pointer, dot(position, updates.strides))
+        values = elements_at(updates.pointer, dot(position, updates.strides))
         places, slots = locate(targets, position, exists)
         bits = where(slots < 0, 0, 1 << cast(slots & 31, "uint32"))
         repeats = fetch_or(marks, max(slots, 0) >> 5, bits) & bits

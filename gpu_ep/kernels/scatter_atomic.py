@@ -17,8 +17,8 @@ from gpu_ep.kernels.intrinsics import (
     where,
     with_lane,
 )
-from gpu_ep.kernels.packs import gather
 from gpu_ep.kernels.scatter_positions import COMBINE, NOWHERE, locate, stretch_of, visit
+from gpu_ep.kernels.scatter_updates import elements_at
 from gpu_ep.steps import WARP
 from tercet import dtypes
 
@@ -102,7 +102,7 @@ def accumulate(reduction: str, dtype: np.dtype, by_warp: bool, depth: int) -> Ca
     def kernel(sweep: Any, targets: Any, updates: Any, y: Any, copies: Any) -> None:
         first, _ = stretch_of(sweep)
         position, exists = visit(sweep, first, depth)
-        values = cast(gather(updates.pointer, dot(position, updates.strides)), kind)
+        values = cast(elements_at(updates.pointer, dot(position, updates.strides)), kind)
         places, _ = locate(targets, position, exists)
         for turn in range(1, depth):
             repeats = places[turn] == places[turn - 1]

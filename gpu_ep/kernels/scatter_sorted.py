@@ -7,8 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from gpu_ep.kernels.intrinsics import dot, index, load, store, thread_index, unravel, where
-from gpu_ep.kernels.packs import gather, lane_numbers, load_each
+from gpu_ep.kernels.packs import gather, lane_numbers
 from gpu_ep.kernels.scatter_positions import COMBINE, locate, stretch_of, visit
+from gpu_ep.kernels.scatter_updates import packs_at, update_at
 
 
 def list_entries(depth: int) -> Callable[..., None]:
@@ -41,17 +42,19 @@ def fold(reduction: str, lanes: int, depth: int) -> Callable[..., None]:
         if number >= carried.count:
             return
         within, last = unravel(pack, slices.extents), entries.count - 1
-        source, target = values.pointer + dot(within, values.strides), y + dot(within, slices.strides)
+        shift, target = dot(within, values.strides), y + dot(within, slices.strides)
         total, continues, next_key = (
-            load(source, index(entries.sources[number * chunk]), lanes),
+            update_at(values.pointer, shift + index(entries.sources[number * chunk]), lanes),
             False,
             slots.count,
         )
         for first in range(number * chunk, min(number * chunk + chunk, entries.count), depth):
             ahead = first + lane_numbers(with_next)
             keys = where(ahead <= last, index(gather(entries.keys, min(ahead, last))), slots.count)
-            packs = load_each(
-                source, index(gather(entries.sources, min(first + lane_numbers(depth), last))), lanes
+            packs = packs_at(
+                values.pointer,
+                shift + index(gather(entries.sources, min(first + lane_numbers(depth), last))),
+                lanes,
             )
             for turn in range(depth):
                 total = where(continues, combine(total, packs[turn]), packs[turn])

@@ -13,6 +13,7 @@ _MODULES = {
     primitives.Gather: "gather",
     primitives.Conv: "conv",
     primitives.MatMul: "matmul",
+    primitives.Attention: "attention",
     primitives.Pool: "pool",
     primitives.Scatter: "scatter",
     primitives.RoiAlign: "roi_align",

@@ -2,6 +2,7 @@
 
 from gpu_ep.descriptors import Convolution, Image
 from gpu_ep.schedules.context import Context
+from gpu_ep.schedules.epilogue import RELU, Parts, parts_of, with_epilogue
 from gpu_ep.schedules.map import copy, dense, fill
 from gpu_ep.steps import VECTOR_BYTES, LibraryCall, Step
 from tercet import dtypes
@@ -9,11 +10,27 @@ from tercet.primitives import Conv, Window
 from tercet.tensor import Layout, Tensor, dense_strides, order_of
 
 
+def can_fuse(conv: Conv, context: Context) -> bool:
+    parts = _parts(conv)
+    if parts is None or conv.y.byte_offset % VECTOR_BYTES:
+        return False
+    # Anything but bias, residual and Relu needs an engine that cuDNN generates, and those use tensor cores.
+    is_generated = conv.transposed or parts.activation not in (None, RELU)
+    return not is_generated or (conv.layout == "NHWC" and (conv.y.dtype in dtypes.HALVES or context.use_tf32))
+
+
+def _parts(conv: Conv) -> Parts | None:
+    order = order_of(conv.layout, conv.y.rank)
+    return parts_of(conv, 1, lambda tensor: tensor.is_dense(order) and tensor.byte_offset % VECTOR_BYTES == 0)
+
+
 def schedule(conv: Conv, context: Context) -> list[Step]:
     # cuDNN's float64 engines are for channels first.
     layout = "NCHW" if conv.y.dtype == dtypes.FLOAT64 else conv.layout
     order = order_of(layout, conv.y.rank)
-    x, window, padding = _evenly_padded(conv, layout, context)
+    x, window, padding = (
+        (conv.x, conv.window, []) if conv.transposed else _evenly_padded(conv, layout, context)
+    )
     x, moving_x = dense(x, order, context, VECTOR_BYTES)
     w, moving_w = dense(conv.w, order, context, VECTOR_BYTES)
     is_direct = conv.y.is_dense(order) and conv.y.byte_offset % VECTOR_BYTES == 0
@@ -27,9 +44,11 @@ def schedule(conv: Conv, context: Context) -> list[Step]:
         context.use_tf32,
         context.deterministic,
         context.conv_search,
+        transposed=conv.transposed,
     )
+    call, moving_bias = with_epilogue(LibraryCall(descriptor, (x, w), y), conv, _parts(conv), context)
     moving_y = [] if is_direct else copy(y, conv.y, context)
-    return [*padding, *moving_x, *moving_w, LibraryCall(descriptor, (x, w), y), *moving_y]
+    return [*padding, *moving_x, *moving_w, *moving_bias, call, *moving_y]
 
 
 def _image(tensor: Tensor, layout: Layout) -> Image:

@@ -7,10 +7,30 @@ import math
 
 from gpu_ep.descriptors import Gemm, Matrix
 from gpu_ep.schedules.context import ALIGNMENT, Context
+from gpu_ep.schedules.epilogue import RELU, Parts, parts_of, with_epilogue
 from gpu_ep.schedules.map import dense
 from gpu_ep.steps import LibraryCall, Step
 from tercet.primitives import MatMul
 from tercet.tensor import Tensor, collapse
+
+
+def can_fuse(product: MatMul) -> bool:
+    """cuBLASLt's Gelu is the tanh approximation, so Relu is the only activation."""
+    parts = _parts(product)
+    return parts is not None and parts.activation in (None, RELU)
+
+
+def _parts(product: MatMul) -> Parts | None:
+    def suits_as_residual(tensor: Tensor) -> bool:
+        rows = _tall(tensor)
+        matrix = _matrix(rows) if rows else None
+        return matrix is not None and not matrix.transposed
+
+    return parts_of(product, product.y.rank - 1, suits_as_residual)
+
+
+def _tall(tensor: Tensor) -> Tensor | None:
+    return tensor.reshaped((math.prod(tensor.shape[:-1]), tensor.shape[-1]))
 
 
 def schedule(product: MatMul, context: Context) -> list[Step]:
@@ -19,8 +39,12 @@ def schedule(product: MatMul, context: Context) -> list[Step]:
     a, b, y = _as_one_product(a, b, product.y)
     left, right, result = _matrix(b), _matrix(a), _matrix(y)
     assert left and right and result
-    descriptor = Gemm(y.dtype, math.prod(y.shape[:-2]), left, right, result, context.use_tf32)
-    return [*moving_a, *moving_b, LibraryCall(descriptor, (b, a), y)]
+    plain = Gemm(y.dtype, math.prod(y.shape[:-2]), left, right, result, context.use_tf32)
+    parts = _parts(product)
+    residual = parts and parts.residual and parts.residual.reshaped(y.shape)
+    extras = {"residual": _matrix(residual)} if residual else {}
+    call, moving_bias = with_epilogue(LibraryCall(plain, (b, a), y), product, parts, context, **extras)
+    return [*moving_a, *moving_b, *moving_bias, call]
 
 
 def _matrix(tensor: Tensor) -> Matrix | None:
@@ -49,8 +73,7 @@ def _describable(operand: Tensor, context: Context) -> tuple[Tensor, list[Step]]
 
 def _as_one_product(a: Tensor, b: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """A batch that shares b is one tall product, which fills the GPU better than many short ones."""
-    rows = math.prod(y.shape[:-1])
-    tall_a, tall_y = a.reshaped((rows, a.shape[-1])), y.reshaped((rows, y.shape[-1]))
+    tall_a, tall_y = _tall(a), _tall(y)
     is_shared = all(extent == 1 or not stride for extent, stride in zip(b.shape[:-2], b.strides))
     if is_shared and tall_a and tall_y and _matrix(tall_a):
         return tall_a, b.view(b.shape[-2:], b.strides[-2:]), tall_y

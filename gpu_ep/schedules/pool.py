@@ -54,6 +54,18 @@ PATCH_SIDES, TILED_PATCH_WIDTHS = (1, 2, 4, 8), (1, 3, 5, 9)
 MAX_TILED_PIXEL_BYTES = 384
 # The outputs of a tile get at least one part in this many of the room that its inputs have.
 MAX_SHRINKAGE = 4
+# A prologue is computed for each tap. Beyond this many steps for each input, a pass of its own costs less.
+MAX_PROLOGUE_STEPS = 64
+
+
+def can_fuse(pool: Pool) -> bool:
+    window = _separated(pool)[0].window
+    overlap = (
+        1
+        if pool.is_global
+        else math.prod(map(max, window.kernel, window.strides)) / math.prod(window.strides)
+    )
+    return not pool.prologue or len(pool.prologue.steps) * overlap <= MAX_PROLOGUE_STEPS
 
 
 def schedule(pool: Pool, context: Context) -> list[Step]:
@@ -80,7 +92,8 @@ def _separated(pool: Pool) -> list[Pool]:
     second = Window(*(values[:inner] + rest[inner:] for values, rest in zip(window, unit)))
     shape = pool.x.shape[: 2 + inner] + pool.y.shape[2 + inner :]
     between = Tensor.empty(shape, partial_dtype(pool), order_of(pool.layout, len(shape)))
-    return [replace(pool, window=first, y=between), *_separated(replace(pool, window=second, x=between))]
+    rest = replace(pool, window=second, x=between, prologue=None)
+    return [replace(pool, window=first, y=between, epilogue=None), *_separated(rest)]
 
 
 def _loads(window: Window, patch: Shape) -> int:

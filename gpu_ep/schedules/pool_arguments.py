@@ -7,6 +7,7 @@ import numpy as np
 
 from gpu_ep.steps import VECTOR_BYTES, Divisor, Fixed
 from tercet import dtypes
+from tercet.formula import Formula
 from tercet.primitives import Pool
 from tercet.tensor import Tensor
 
@@ -31,18 +32,25 @@ class Reducer:
     masked: bool = False
     # Some windows of an average have a smaller divisor than others.
     counted: bool = False
+    prologue: Formula | None = None
+    epilogue: Formula | None = None
 
 
 def reducer_of(pool: Pool) -> tuple[Reducer, Pool]:
     """How to reduce, and the pool with its tensors typed for that."""
-    if pool.kind == "max" and pool.x.dtype in dtypes.HALVES and not pool.indices:
+    if (
+        pool.kind == "max"
+        and pool.x.dtype in dtypes.HALVES
+        and not (pool.indices or pool.prologue or pool.epilogue)
+    ):
         return Reducer("max", half=pool.x.dtype), pool.with_tensors(Tensor.as_bits)
-    return Reducer(pool.kind, pool.p if pool.kind == "lp" else 2.0, pool.indices is not None), pool
+    p, indexed = pool.p if pool.kind == "lp" else 2.0, pool.indices is not None
+    return Reducer(pool.kind, p, indexed, prologue=pool.prologue, epilogue=pool.epilogue), pool
 
 
 def partial_dtype(pool: Pool) -> np.dtype:
     """The type in which one launch hands its results to the next."""
-    return pool.x.dtype if pool.kind == "max" else dtypes.computed_as(pool.x.dtype)
+    return pool.x.dtype if pool.kind == "max" and not pool.prologue else dtypes.computed_as(pool.x.dtype)
 
 
 class Geometry(NamedTuple):

@@ -72,12 +72,15 @@ def _stages(pool: Pool, divisor: int, context: Context) -> list[Step]:
 
     is_last = parts * fold == 1
     y = pool.y if is_last else Tensor.empty((images, parts * fold, channels // fold), partial_dtype(pool))
-    stage, scale = replace(pool, x=x, y=y), divisor if is_last else 1
+    stage, scale = (
+        replace(pool, x=x, y=y, epilogue=pool.epilogue if is_last else None),
+        divisor if is_last else 1,
+    )
     if channels == 1:
         launch = _rows(stage, parts, part_size, team, scale, images * team < wanted)
     else:
         launch = _columns(stage, parts, part_size, team, lanes, scale)
-    return [launch] if is_last else [launch, *_stages(replace(pool, x=y), divisor, context)]
+    return [launch] if is_last else [launch, *_stages(replace(pool, x=y, prologue=None), divisor, context)]
 
 
 def _rows(pool: Pool, parts: int, part_size: int, team: int, divisor: int, is_scarce: bool) -> Launch:

@@ -77,6 +77,47 @@ class Targets(NamedTuple):
     status: Tensor
 
 
+class Computed(NamedTuple):
+    """Stands in for a pointer to updates that are never stored: offset i is the formula at position start + i."""
+
+    formula: Fixed
+    # The type that the result's bits are taken as.
+    dtype: Fixed
+    operands: tuple[View, ...]
+    extents: tuple[Divisor, ...]
+    start: int
+    # As an argument, it makes the indices wide enough.
+    size: int
+
+    @staticmethod
+    def of(scatter: Scatter) -> tuple[Computed, int]:
+        """Also the widest pack that every operand can be read in."""
+        shape, strides = collapse(
+            scatter.operands[0].shape, *(operand.strides for operand in scatter.operands)
+        )
+        operands = [
+            tensor.view(shape or (1,), steps or (0,)) for tensor, steps in zip(scatter.operands, strides)
+        ]
+        walked = [operand for operand in operands if operand.strides[-1]]
+        outer = [stride for operand in walked for stride in operand.strides[:-1]]
+        is_adjacent = all(operand.strides[-1] == 1 for operand in walked)
+        lanes = widest_pack([scatter.updates, *walked], operands[0].shape[-1], *outer) if is_adjacent else 1
+        views = tuple(
+            View(x, tuple(stride or Fixed(0) for stride in x.strides), Fixed(int(x in walked)))
+            for x in operands
+        )
+        types, extents = (
+            (Fixed(scatter.prologue), Fixed(scatter.updates.dtype)),
+            tuple(map(Divisor, shape[1:])),
+        )
+        return Computed(*types, views, extents, scatter.updates.offset, math.prod(shape)), lanes
+
+
+class Source(NamedTuple):
+    pointer: Tensor | Computed
+    strides: Strides
+
+
 def integer_for(largest: int) -> np.dtype:
     return dtypes.INT32 if largest < NARROW_LIMIT else dtypes.INT64
 
@@ -96,6 +137,9 @@ class Positions:
     y: Tensor
     status: Tensor
     lanes: int = 1
+    computed: Computed | None = None
+    # The widest pack that `computed` can give.
+    computed_lanes: int = 0
 
     @staticmethod
     def of(scatter: Scatter, status: Tensor) -> Positions:
@@ -133,6 +177,9 @@ class Positions:
         order = next((tensor.order for tensor in leaders), range(y.rank))
         slot_axes = tuple(slotted[a] for a in by_stride)
         positions = Positions((), tuple(parts), slot_axes, updates, y, status)
+        if scatter.prologue:
+            computed, lanes = Computed.of(scatter)
+            positions = replace(positions, computed=computed, computed_lanes=lanes)
         return positions.along(axes[a] for a in order)
 
     def along(self, axes: Iterable[Axis]) -> Positions:
@@ -156,7 +203,7 @@ class Positions:
             return self
         strides = [stride for axis in outer for stride in (axis.update, axis.place)]
         strides += [stride for part in self.parts for stride in part.place_strides]
-        lanes = lanes or widest_pack((self.updates, self.y), inner.extent, *strides)
+        lanes = lanes or widest_pack((self.updates, self.y), inner.extent, self.computed_lanes, *strides)
         inner = inner._replace(extent=inner.extent // lanes, update=lanes, place=lanes)
         return replace(self, axes=(*outer, inner), lanes=lanes)
 
@@ -188,8 +235,8 @@ class Positions:
         return (*(stride or Fixed(0) for stride in strides), Fixed(0))
 
     @property
-    def source(self) -> View:
-        return View(self.updates, self._strides("update"))
+    def source(self) -> Source:
+        return Source(self.computed or self.updates, self._strides("update"))
 
     def launch(self, kernel: Kernel, *arguments: object, step: int = THREADS, rounds: int = 1) -> Launch:
         """Calls kernel(sweep, targets, *arguments), with `rounds` times DEPTH positions for each thread."""

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from gpu_ep.schedules.context import Context
-from gpu_ep.schedules.scatter_positions import DEPTH, Axis, Positions, integer_for, size_of
+from gpu_ep.schedules.scatter_positions import DEPTH, Axis, Positions, Source, integer_for, size_of
 from gpu_ep.schedules.sort import Entries, sort
 from gpu_ep.steps import Divisor, Kernel, Launch, Step, View, ceil_div
 from tercet.tensor import Tensor, collapse, dense_strides
@@ -44,7 +44,7 @@ def in_sorted_order(positions: Positions, reduction: str, context: Context) -> l
     slices = Slices(Divisor(packs), tuple(map(Divisor, shape[1:])), tuple(axis.place for axis in axes))
     extents, (strides,) = collapse(*zip(*positions.slot_axes))
     slots = Slots(positions.slots, tuple(map(Divisor, extents[1:])), strides or (0,))
-    values = View(updates, tuple(axis.update for axis in axes))
+    values: Source | View = positions.source._replace(strides=tuple(axis.update for axis in axes))
     fold = Kernel.of("scatter_sorted", "fold", reduction=reduction, lanes=lanes, depth=DEPTH)
     while True:
         fills_gpu = entries.count * packs >= LONG_CHUNK * THREADS_PER_SM * context.sm_count

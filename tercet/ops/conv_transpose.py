@@ -1,4 +1,4 @@
-"""ConvTranspose, as one ordinary convolution for each phase of the output.
+"""ConvTranspose, whole where the provider takes that, or else as one convolution for each phase of the output.
 
 Outputs that lie a stride apart meet the same taps of the kernel, so no product with a stuffed zero is formed.
 """
@@ -16,7 +16,7 @@ from tercet.ops.trace import Trace
 from tercet.ops.weights import converted
 from tercet.ops.window import refuses_high_rank, transposed_window
 from tercet.primitives import Window
-from tercet.tensor import Layout, Tensor, order_of
+from tercet.tensor import Layout, Shape, Tensor, order_of
 
 
 class _Phase(NamedTuple):
@@ -74,6 +74,15 @@ def _convolve(
     return y
 
 
+def _is_gradient(window: Window, inputs: Shape, outputs: Shape) -> bool:
+    """Whether a convolution with these leading pads at both ends takes the outputs back to the inputs."""
+    return all(
+        0 <= pad <= (taps - 1) * dilation
+        and (long + 2 * pad - (taps - 1) * dilation - 1) // stride + 1 == short
+        for short, long, (taps, stride, dilation, pad, _) in zip(inputs, outputs, zip(*window))
+    )
+
+
 @operator(
     "ConvTranspose", needs=(primitives.Conv,), layout_role=LayoutRole.SENSITIVE, refuses=refuses_high_rank
 )
@@ -84,6 +93,15 @@ def conv_transpose(trace: Trace, call: Call, x: Tensor, w: Tensor, bias: Tensor 
     window, extents = transposed_window(call, x.shape[2:], kernel)
     y = Tensor.empty((x.shape[0], w.shape[1] * groups, *extents), x.dtype, order_of(layout, x.rank))
     bias = bias and channel_bias(trace, bias, y)
+    if trace.transposed_conv and x.size and _is_gradient(window, x.shape[2:], extents):
+        order, window = order_of(layout, x.rank), window._replace(pads_end=window.pads_begin)
+        x = trace.dense(x, order)
+        trace.emit(
+            primitives.Conv(
+                call.label, layout=layout, window=window, groups=groups, x=x, w=w, y=y, transposed=True
+            )
+        )
+        return trace.map_into(Tensor.empty(y.shape, y.dtype, order), Term.__add__, y, bias) if bias else y
     by_axis = [_phases(window, axis, x.shape[2 + axis], extent) for axis, extent in enumerate(extents)]
     reached = [sum(len(phase.outputs) for phase in phases) for phases in by_axis]
     if not x.size or tuple(reached) != extents:

@@ -54,7 +54,14 @@ class Derived:
 
 
 class Trace:
-    def __init__(self, evaluate: Callable[[list[Primitive]], None], derived: Derived | None = None) -> None:
+    def __init__(
+        self,
+        evaluate: Callable[[list[Primitive]], None],
+        derived: Derived | None = None,
+        transposed_conv: bool = False,
+    ) -> None:
+        # Whether the provider runs a transposed `Conv`.
+        self.transposed_conv = transposed_conv
         self.primitives: list[Primitive] = []
         # The label of the node that is being lowered.
         self.node = ""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +30,8 @@ class Program:
     primitives: list[Primitive]
     inputs: list[Tensor]
     outputs: list[Tensor]
+    # The model's own constants, which are the same in every program. Others may depend on shapes.
+    weights: Set[Buffer] = frozenset()
 
 
 class Binder:
@@ -56,7 +58,7 @@ class Binder:
         for value, array in zip(region.inputs, arrays):
             if value in region.deciding_inputs:
                 tensors[value] = Tensor.constant(np.array(array))
-        trace = Trace(_evaluate_on_host, self._derived)
+        trace = Trace(_evaluate_on_host, self._derived, region.provider.takes_transposed_conv)
         for node in region.nodes:
             self._lower(trace, node, tensors)
         return trace, inputs, tensors
@@ -71,7 +73,7 @@ class Binder:
             assert producer is not None
             trace.node = self._calls[producer].label
             outputs.append(_as_output(trace, tensors[value], taken))
-        return Program(trace.primitives, inputs, outputs)
+        return Program(trace.primitives, inputs, outputs, self._derived.sources)
 
     def _lower(self, trace: Trace, node: ir.Node, tensors: dict[ir.Value, Tensor]) -> None:
         call, lower = self._calls[node], definition_of(node).lower

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tercet.formula import Formula, Term
 from tercet.plan.bind import Program
+from tercet.plan.dataflow import same_elements, seen_as
 from tercet.primitives import Map, Primitive, Product
 from tercet.tensor import Buffer, Tensor
 
@@ -37,18 +38,15 @@ def fuse(program: Program, can_fuse: Callable[[Product], bool]) -> Program:
     return replace(program, primitives=list(kept.values()))
 
 
-def _same_elements(a: Tensor, b: Tensor) -> bool:
-    same_strides = all(n == 1 or s == t for n, s, t in zip(a.shape, a.strides, b.strides))
-    return (a.dtype, a.shape, a.offset) == (b.dtype, b.shape, b.offset) and same_strides
-
-
 def _merge(producer: Primitive, link: Tensor, consumer: Map) -> Map | Product | None:
     """One primitive that does both, if the consumer reads the producer's result element for element."""
     if not isinstance(producer, Map | Product):
         return None
-    if not all(_same_elements(t, producer.y) for t in consumer.operands if t.buffer is link.buffer):
+    if isinstance(producer, Product) and link.shape != producer.y.shape:
+        consumer = seen_as(consumer, link, producer.y) or consumer
+    if not all(same_elements(t, producer.y) for t in consumer.operands if t.buffer is link.buffer):
         return None
-    if isinstance(producer, Product) and not _same_elements(consumer.y, producer.y):
+    if isinstance(producer, Product) and not same_elements(consumer.y, producer.y):
         return None
     others = [tensor for tensor in consumer.operands if tensor.buffer is not link.buffer]
     operands = tuple(dict.fromkeys([*producer.operands, *others]))
@@ -86,7 +84,7 @@ def elide_copies(program: Program) -> Program:
         if isinstance(primitive, Map) and primitive.is_copy:
             source, target = primitive.operands[0], primitive.y
             is_dead = last_use[source.buffer] == position and source.buffer not in fixed
-            is_whole = _same_elements(source, target) and source.fills_buffer() and target.fills_buffer()
+            is_whole = same_elements(source, target) and source.fills_buffer() and target.fills_buffer()
             if is_dead and is_whole and not source.is_constant and target.buffer not in written:
                 successor[source.buffer] = target.buffer
                 written.add(target.buffer)

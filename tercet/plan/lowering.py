@@ -42,6 +42,10 @@ class LoweringProvider(Provider):
         """Whether this product can be run with the epilogue that it has been given."""
         return False
 
+    def fused(self, program: Program) -> Program:
+        program = fuse(program, self.can_fuse)
+        return fuse_rows(program) if self.fuses_rows else program
+
     def layout_for(self, node: ir.Node) -> Layout | None:
         return self.automatic_layout(node) if self._layout == "auto" else cast(Layout, self._layout)
 
@@ -54,10 +58,7 @@ class LoweringProvider(Provider):
 
         def bind(inputs: Sequence[Any]) -> CompiledRegion:
             program = binder.bind(inputs)
-            if fusing:
-                program = fuse(program, self.can_fuse)
-                program = fuse_rows(program) if self.fuses_rows else program
-            return plan(elide_copies(program))
+            return plan(elide_copies(self.fused(program) if fusing else program))
 
         return binder.strings.wrap(PlanCache(region, bind))
 

@@ -9,9 +9,10 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from support import LAYOUTS, cuda, normal, session
+import test_cuda_epilogues as epilogues
+from support import cuda, normal, session
 from test_cuda_device import widening
-from test_cuda_products import CONVOLUTIONS, TYPES, convolution, product
+from test_cuda_products import TYPES, product
 
 from gpu_ep.descriptors import Convolution, Gemm
 from gpu_ep.devices.base import Allocation
@@ -24,9 +25,9 @@ if not all(map(importlib.util.find_spec, ("cupy", "nvmath", "cudnn"))):
 
 import cupy
 
-from gpu_ep.devices import cublaslt, cudnn_conv, real
+from gpu_ep.devices import cublaslt, cudnn_graphs, real
 
-cudnn, lt = cudnn_conv.cudnn, cublaslt.lt
+lt = cublaslt.lt
 STREAM = 77
 EMPTY = inspect.Parameter.empty
 
@@ -152,7 +153,7 @@ def test_an_old_gpu_is_refused(gpu):
 
 @pytest.mark.parametrize(("kind", "name"), [(Gemm, "cuBLASLt"), (Convolution, "cuDNN")])
 def test_a_missing_library_gives_the_reason_and_the_fix(gpu, kind, name):
-    with mock.patch.dict("sys.modules", {cublaslt.__name__: None, cudnn_conv.__name__: None}):
+    with mock.patch.dict("sys.modules", {cublaslt.__name__: None, cudnn_graphs.__name__: None}):
         reason = gpu.device.missing_library(kind)
     assert reason.startswith(f"{name} cannot be loaded") and 'pip install ".[cuda]"' in reason
 
@@ -220,41 +221,14 @@ def test_cublaslt_is_told_what_the_descriptor_says(objects, kind, use_tf32, comp
     assert not objects
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize(("case", "kind"), list(itertools.product(CONVOLUTIONS, TYPES)))
-def test_cudnn_accepts_the_graph(case, kind, layout):
-    descriptor = descriptor_of(*convolution(case, kind)[:2], layout)
-    result = cudnn_conv.operation_graph(descriptor, handle=0).query_tensor_attributes_of_uid(cudnn_conv.Y)
-    assert (tuple(result.get_dim()), tuple(result.get_stride())) == descriptor.y
-
-
-def test_cudnn_rejects_a_wrong_graph():
-    descriptor = descriptor_of(*convolution("plain")[:2])
-    with pytest.raises(RuntimeError, match="BAD_PARAM"):
-        cudnn_conv.operation_graph(
-            descriptor._replace(window=descriptor.window._replace(strides=(2, 2))), handle=0
-        )
-
-
-@pytest.mark.parametrize(
-    ("kind", "use_tf32", "barred"), [("float", 0, 1), ("float", 1, 0), ("float16", 0, 0)]
-)
-def test_cudnn_bars_tensor_cores_from_float32_before_it_chooses(monkeypatch, kind, use_tf32, barred):
-    descriptor = descriptor_of(*convolution("plain", kind)[:2], use_tf32=use_tf32)
-    graph = mock.Mock(spec=cudnn.pygraph, **{"get_workspace_size.return_value": 512})
-    graph.execute = lambda *arguments, **keywords: cudnn.pygraph.execute(graph, *arguments, **keywords)
-    monkeypatch.setattr(cudnn_conv, "operation_graph", lambda call, handle: graph)
-    for name in ("create_handle", "set_stream", "destroy_handle"):
-        monkeypatch.setattr(cudnn, name, mock.Mock(return_value=9))
-    routine = cudnn_conv.Library(SimpleNamespace(ptr=STREAM)).routine(descriptor)
-    routine.run(1000, 2000, 3000, 4000)
-    cudnn.set_stream.assert_called_once_with(9, STREAM)
-    graph._execute.assert_called_once_with(
-        {cudnn_conv.X: 1000, cudnn_conv.W: 2000, cudnn_conv.Y: 3000}, 4000, 9
-    )
-    order = [name for name, _, _ in graph.method_calls]
-    positions = [
-        order.index(name) for name in ("create_execution_plans", "deselect_numeric_notes", "check_support")
-    ]
-    assert positions == sorted(positions) and routine.workspace_bytes == 512
-    assert graph.deselect_numeric_notes.call_args.args[0].count(cudnn.numerical_note.TENSOR_CORE) == barred
+def test_cublaslt_gets_the_epilogue_and_each_run_its_own_bias(objects):
+    descriptor = descriptor_of(*epilogues.product(epilogues.PRODUCTS["batched"][0]))
+    routine = cublaslt.Library(SimpleNamespace(ptr=STREAM)).routine(descriptor)
+    for bias in (1 << 40, 2 << 40):
+        routine.run(1000, 2000, bias, 5000, 3000, 4000)
+        call = lt.matmul.calls()[-1]
+        operation = objects[call["compute_desc"]]
+        assert (operation["EPILOGUE"], operation["BIAS_POINTER"]) == (lt.Epilogue.RELU_BIAS, bias)
+    assert [call[name] for name in ("c", "d", "workspace")] == [5000, 3000, 4000]
+    assert ctypes.c_float.from_address(call["beta"]).value == 1
+    assert objects[call["cdesc"]] == objects[call["ddesc"]]
