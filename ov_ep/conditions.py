@@ -1,4 +1,4 @@
-"""The vocabulary of the capability table. A condition says whether it holds for a node."""
+"""The vocabulary of the capability table. A condition on a shape or value holds while that is not known."""
 
 import math
 from collections.abc import Callable
@@ -7,170 +7,175 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ov_ep import ranges
-from tercet.graph.nodes import attributes_of, constant_of, dtype_of, inputs_of, is_used, rank_of
-from tercet.ops import definition_of
+from ov_ep import geometry, ranges
+from ov_ep.geometry import Site, operands_of
+from tercet.graph.nodes import constant_of, dtype_of, inputs_of, is_used
 
-Condition = Callable[[ir.Node], bool]
-
-_FROM_SHAPES = "ov_ep.from_shapes"
-
-
-def input_at(node: ir.Node, position: int) -> ir.Value | None:
-    return node.inputs[position] if position < len(node.inputs) else None
-
-
-def values_of(node: ir.Node) -> list[ir.Value]:
-    return [*inputs_of(node), *filter(is_used, node.outputs)]
-
-
-def constants_of(node: ir.Node, kind: str) -> list[np.ndarray]:
-    """The constant inputs and attributes that the model gives the node, of one NumPy kind."""
-    given = [constant_of(value) for value in inputs_of(node)]
-    given += [value for name, value in attributes_of(node).items() if name in node.attributes]
-    arrays = [np.asarray(item, np.float32) if isinstance(item, float) else item for item in given]
-    return [array for array in arrays if isinstance(array, np.ndarray) and array.dtype.kind == kind]
+Condition = Callable[[Site], bool]
 
 
 def either(*conditions: Condition) -> Condition:
-    return lambda node: any(condition(node) for condition in conditions)
+    return lambda site: any(condition(site) for condition in conditions)
 
 
-# Types and ranks
+def both(*conditions: Condition) -> Condition:
+    return lambda site: all(condition(site) for condition in conditions)
+
+
+def never(site: Site) -> bool:
+    return False
+
+
+def _results(site: Site) -> list[ir.Value]:
+    return list(filter(is_used, site.node.outputs))
+
+
+# Types
 
 
 def typed(*dtypes: np.dtype) -> Condition:
-    return lambda node: all(dtype_of(value) in dtypes for value in values_of(node))
+    return lambda site: all(dtype_of(value) in dtypes for value in (*inputs_of(site.node), *_results(site)))
 
 
 def input_kind(position: int, kinds: str) -> Condition:
-    return lambda node: (value := input_at(node, position)) is None or dtype_of(value).kind in kinds
+    return lambda site: (value := site.input(position)) is None or dtype_of(value).kind in kinds
 
 
-def output_kind(kinds: str) -> Condition:
-    return lambda node: dtype_of(node.outputs[0]).kind in kinds
+def output_type(*dtypes: np.dtype) -> Condition:
+    return lambda site: dtype_of(site.node.outputs[0]) in dtypes
 
 
-def rank(position: int, low: int, high: int) -> Condition:
-    """Holds for an input that is left out, and not for one of unknown rank."""
-    return lambda node: (v := input_at(node, position)) is None or rank_of(v) in range(low, high + 1)
+def from_shapes(site: Site) -> bool:
+    return geometry.from_shapes(site.node)
 
 
-def ranks_at_most(limit: int) -> Condition:
-    return lambda node: all((rank_of(value) or 0) <= limit for value in values_of(node))
+def one_output(site: Site) -> bool:
+    return not any(map(is_used, site.node.outputs[1:]))
 
 
-def _fixed_extent(node: ir.Node, axis: int) -> int | None:
-    shape = inputs_of(node)[0].shape
-    extent = shape[axis] if shape is not None and -len(shape) <= axis < len(shape) else None
-    return extent if isinstance(extent, int) else None
+def left_out(*positions: int) -> Condition:
+    return lambda site: all(site.input(position) is None for position in positions)
 
 
-def fixed_channels(node: ir.Node) -> bool:
-    return _fixed_extent(node, 1) is not None
-
-
-def equal_parts(node: ir.Node) -> bool:
-    extent = _fixed_extent(node, attributes_of(node)["axis"])
-    return extent is not None and extent % len(node.outputs) == 0
-
-
-def nothing_empty(node: ir.Node) -> bool:
-    return not any(value.shape is not None and 0 in value.shape.dims for value in values_of(node))
-
-
-def one_output(node: ir.Node) -> bool:
-    return not any(map(is_used, node.outputs[1:]))
-
-
-# Attributes and constants
-
-
-def attribute(name: str, *allowed: Any) -> Condition:
-    """Also holds where the node's version has no such attribute."""
-    return lambda node: attributes_of(node).get(name, allowed[0]) in allowed
-
-
-def attribute_within(name: str, low: float, high: float) -> Condition:
-    return lambda node: ranges.is_within(np.array(attributes_of(node).get(name, ())), low, high)
+def present(position: int) -> Condition:
+    return lambda site: site.input(position) is not None
 
 
 def constant(*positions: int) -> Condition:
-    return lambda node: all((v := input_at(node, p)) is None or v.const_value is not None for p in positions)
+    return lambda site: all((v := site.input(p)) is None or v.const_value is not None for p in positions)
 
 
-def left_out(position: int) -> Condition:
-    return lambda node: input_at(node, position) is None
+def given(position: int) -> Condition:
+    """The input is a constant or the model's own, so the host can read it before OpenVINO runs."""
+    return lambda site: (v := site.input(position)) is None or v.const_value is not None or v.is_graph_input()
 
 
-def names_axes(node: ir.Node) -> bool:
-    return input_at(node, 1) is not None or "axes" in node.attributes
+# Shapes
 
 
-def computed(position: int) -> Condition:
-    return lambda node: not constant(position)(node)
+def shapes(holds: Callable[..., bool], *positions: int) -> Condition:
+    """`holds` takes the shapes of these inputs, once they are known in full."""
+
+    def condition(site: Site) -> bool:
+        found = [site.shape(position) for position in positions]
+        return any(shape is None or None in shape for shape in found) or holds(*found)
+
+    return condition
 
 
-def constant_within(position: int, low: float, high: float = math.inf) -> Condition:
-    def holds(node: ir.Node) -> bool:
-        value = input_at(node, position)
-        return value is None or (
-            (array := constant_of(value)) is not None and ranges.is_within(array, low, high)
-        )
-
-    return holds
+def rank(position: int, low: int, high: int) -> Condition:
+    return lambda site: (shape := site.shape(position)) is None or low <= len(shape) <= high
 
 
-def given(*positions: int) -> Condition:
-    """The inputs are constants or the model's own, so a guard sees them before OpenVINO does."""
-    return lambda node: all(
-        (v := input_at(node, p)) is None or v.const_value is not None or v.is_graph_input() for p in positions
+def ranks_at_most(limit: int) -> Condition:
+    return lambda site: all(
+        len(site.shape_of(value) or ()) <= limit for value in (*operands_of(site.node), *_results(site))
     )
 
 
-def finite_constants(node: ir.Node) -> bool:
-    return all(np.isfinite(array).all() for array in constants_of(node, "f"))
+def nothing_empty(site: Site) -> bool:
+    """Translation leaves out an empty operand of Concat, such as a decoder's first cache, and its source."""
+    operands = [] if site.node.op_type == "Concat" else operands_of(site.node)
+    results = (
+        v for v in _results(site) if v.is_graph_output() or site.node.op_type not in ("Slice", "Concat")
+    )
+    return not any(0 in (site.shape_of(value) or ()) for value in (*operands, *results))
 
 
-def exact_constants(node: ir.Node) -> bool:
-    # Slice's bounds are clamped to the axis, and INT64_MAX is how exporters write "to the end".
-    return node.op_type == "Slice" or all(map(ranges.is_exact, constants_of(node, "i")))
+def same_shape_off_axis(site: Site) -> bool:
+    data, indices = site.shape(0) or (), site.shape(1) or ()
+    pairs = (pair for axis, pair in enumerate(zip(data, indices)) if axis != site.get("axis") % len(data))
+    return all(None in pair or pair[0] == pair[1] for pair in pairs)
 
 
-# Shape arithmetic
+def boxes_suit_scores(boxes: tuple[int, ...], scores: tuple[int, ...]) -> bool:
+    return len(scores) == 3 and boxes == (scores[0], scores[2], 4)
 
 
-def from_shapes(node: ir.Node) -> bool:
-    """The node makes integers or booleans from shapes and constants alone, so binding can evaluate it."""
-    if _FROM_SHAPES not in node.meta:
-        assert node.graph is not None
-        for each in node.graph:
-            sources = [value.producer() for value in inputs_of(each) if value.const_value is None]
-            is_derived = all(source is not None and source.meta[_FROM_SHAPES] for source in sources)
-            is_known = is_derived or definition_of(each).reads_only_shape
-            each.meta[_FROM_SHAPES] = is_known and dtype_of(each.outputs[0]).kind in "ib"
-    return node.meta[_FROM_SHAPES]
+# Attributes and values
 
 
-def divides_extents(node: ir.Node) -> bool:
-    """The dividend cannot be negative, and the divisor is a positive constant."""
-    sources, seen = [node.inputs[0]], set()
-    while sources:
-        value = sources.pop()
-        if value is None or value in seen:
-            continue
-        seen.add(value)
-        array, producer = constant_of(value), value.producer()
-        if array is not None:
-            if not ranges.is_within(array, 0, math.inf):
-                return False
-        elif producer is None or producer.op_type in ("Sub", "Neg"):
-            return False
-        elif not definition_of(producer).reads_only_shape:
-            # Their other inputs only say where to look.
-            selects = producer.op_type in ("Gather", "Slice", "Squeeze", "Unsqueeze", "Reshape")
-            sources.extend(producer.inputs[:1] if selects else producer.inputs)
-    return constant_within(1, 1)(node)
+def attribute(name: str, *allowed: Any) -> Condition:
+    """Also holds where the node has no such attribute."""
+    return lambda site: site.get(name, allowed[0]) in allowed
+
+
+def absent(*names: str) -> Condition:
+    return lambda site: not any(name in site.node.attributes for name in names)
+
+
+def attribute_within(name: str, low: float, high: float = math.inf) -> Condition:
+    return lambda site: ranges.is_within(np.array(site.get(name, ())), low, high)
+
+
+def values(position: int, holds: Callable[[np.ndarray], Any]) -> Condition:
+    return lambda site: (array := site.array(position)) is None or bool(holds(array))
+
+
+def one_number(position: int) -> Condition:
+    return values(position, lambda array: array.size == 1 and not np.isnan(array).any())
+
+
+def within(position: int, low: float, high: float = math.inf) -> Condition:
+    return values(position, lambda array: ranges.is_within(array, low, high))
+
+
+def constants_within(kind: str, limit: float) -> Condition:
+    """Of the operands and attributes that have this NumPy kind. NaN is within no limit."""
+
+    def condition(site: Site) -> bool:
+        arrays = [(value, constant_of(value)) for value in operands_of(site.node)]
+        found = [ranges.extremes(v, a) for v, a in arrays if a is not None and a.dtype.kind == kind]
+        attributes = [site.get(name) for name in site.node.attributes]
+        literals = [np.asarray(item) for item in attributes if isinstance(item, float | np.ndarray)]
+        return all(-limit <= low and high <= limit for low, high in found) and all(
+            ranges.is_within(array, -limit, limit) for array in literals if array.dtype.kind == kind
+        )
+
+    return condition
+
+
+def operator_in(operators: str) -> Condition:
+    names = frozenset(operators.split())
+    return lambda site: site.node.op_type in names
+
+
+def default_activations(site: Site) -> bool:
+    usual = {"LSTM": ["sigmoid", "tanh", "tanh"], "GRU": ["sigmoid", "tanh"], "RNN": ["tanh"]}
+    named = [name.lower() for name in site.get("activations", ())]
+    return named in ([], usual[site.node.op_type], 2 * usual[site.node.op_type])
+
+
+def whole_scales(site: Site) -> bool:
+    """Unlike the other conditions, this one fails where the scales are not known."""
+    scales = site.array(2)
+    return scales is not None and scales.size > 0 and bool((scales % 1 == 0).all())
+
+
+def resizes_only_the_image(site: Site) -> bool:
+    before, after = site.shape(0), site.shape_of(site.node.outputs[0])
+    pairs = zip((before or ())[:2], (after or ())[:2])
+    return all(old == new for old, new in pairs if None not in (old, new))
 
 
 # Sliding windows
@@ -179,22 +184,24 @@ def divides_extents(node: ir.Node) -> bool:
 def every_axis(holds: Callable[[int, int, int, int], bool]) -> Condition:
     """`holds` takes the kernel, the stride and the two pads of a spatial axis."""
 
-    def condition(node: ir.Node) -> bool:
-        attributes, weights = attributes_of(node), input_at(node, 1)
-        of_weights = weights.shape.dims[2:] if weights is not None and weights.shape is not None else ()
-        kernel: Any = attributes.get("kernel_shape") or of_weights
-        if not kernel or not all(isinstance(extent, int) for extent in kernel):
-            return False
-        strides = attributes.get("strides") or [1] * len(kernel)
-        pads = attributes.get("pads") or [0] * 2 * len(kernel)
-        return all(map(holds, kernel, strides, pads, pads[len(kernel) :]))
+    def condition(site: Site) -> bool:
+        kernel = site.get("kernel_shape") or (site.shape(1) or ())[2:]
+        strides = site.get("strides") or [1] * len(kernel)
+        pads = site.get("pads") or [0] * 2 * len(kernel)
+        return None in kernel or all(map(holds, kernel, strides, pads, pads[len(kernel) :]))
 
     return condition
 
 
-def kernel_fits(node: ir.Node) -> bool:
-    """As far as the input's extents are known."""
-    shape = inputs_of(node)[0].shape
-    extents = shape.dims[2:] if shape is not None else ()
-    kernel = attributes_of(node).get("kernel_shape", ())
-    return all(size <= extent for size, extent in zip(kernel, extents) if isinstance(extent, int))
+def kernel_fits(site: Site) -> bool:
+    extents = (site.shape(0) or ())[2:]
+    return all(size <= extent for size, extent in zip(site.get("kernel_shape", ()), extents) if extent)
+
+
+def reflects_once(site: Site) -> bool:
+    shape, pads, axes = site.shape(0), site.array(1), site.array(3)
+    pads = site.get("pads") if pads is None else pads
+    if shape is None or pads is None or (axes is None and site.input(3) is not None):
+        return True
+    extents = shape if axes is None else [shape[a] for a in axes if -len(shape) <= a < len(shape)]
+    return all(pad < extent for pad, extent in zip(pads, 2 * list(extents)) if extent)

@@ -8,11 +8,14 @@ import sys
 import threading
 from typing import Any
 
+import numpy as np
+
 from tercet.errors import ProviderError
+from tercet.graph.nodes import printable
 
 Release = tuple[int, int]
 
-OLDEST_RELEASE: Release = (2026, 0)
+OLDEST_RELEASE: Release = (2025, 4)
 _INSTALL = 'in a clone of Tercet, run pip install ".[openvino]"'
 _TELEMETRY = "openvino_telemetry"
 _importing = threading.Lock()
@@ -55,3 +58,18 @@ def core() -> Any:
         oldest = ".".join(map(str, OLDEST_RELEASE))
         raise ProviderError(f"OpenVINO {openvino().get_version()} is older than {oldest}; {_INSTALL}")
     return openvino().Core()
+
+
+def operations() -> Any:
+    return openvino().opset13
+
+
+def cause_of(error: Exception) -> str:
+    """OpenVINO's messages start with a trace through its sources."""
+    return printable(str(error).strip().rpartition("\n")[2])
+
+
+def check_properties(device: str, properties: dict[str, str]) -> None:
+    """Raises RuntimeError unless the device takes them. Only compiling tells, so it compiles one node."""
+    x = operations().parameter([1], np.float32)
+    core().compile_model(openvino().Model([operations().relu(x)], [x]), device, properties)

@@ -15,7 +15,8 @@ import onnx
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
-from ov_ep import capability
+from ov_ep import capability, runtime
+from ov_ep.geometry import Site
 from tercet import registry
 from tercet.graph.functions import has_body
 from tercet.graph.load import NEWEST_OPSET
@@ -25,8 +26,7 @@ from tercet.ops.definition import name_of
 from tercet.options import SessionOptions
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "operators.md"
-# The oldest release that the `openvino` extra allows.
-OPENVINO_RELEASE = (2026, 0)
+OPENVINO = capability.Capability(runtime.OLDEST_RELEASE, ["CPU"])
 
 # Each name stands for the types that match its pattern.
 TYPE_NAMES = {
@@ -149,19 +149,12 @@ def relative(types: set[ir.DataType], on_cpu: set[ir.DataType]) -> str:
 
 def openvino_cell(probes: dict[ir.DataType, ir.Node]) -> str:
     """A need that no probe meets is about something other than types, and only earns a mark."""
-    op_type = next(iter(probes.values())).op_type
-    if not any(
-        isinstance(row, capability.Claim) and op_type in row.operators.split() for row in capability.TABLE
-    ):
+    name = name_of(next(iter(probes.values())))
+    if not OPENVINO.claims(name):
         return "-"
-    needs = [
-        row
-        for row in capability.TABLE
-        if isinstance(row, capability.Need) and row.applies(op_type, OPENVINO_RELEASE, "CPU")
-    ]
     types, is_conditional = set(probes), False
-    for need in needs:
-        meeting = {dtype for dtype, node in probes.items() if need.holds(node)}
+    for need in OPENVINO.needs(name):
+        meeting = {dtype for dtype, node in probes.items() if need.holds(Site(node))}
         types &= meeting or types
         is_conditional |= need.operators != capability.ANY and len(meeting) in (0, len(probes))
     return spelt(types) + " †" * is_conditional

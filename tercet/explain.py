@@ -68,7 +68,7 @@ class NodeRecord:
             )
         reasons = [f"not on {refusal}" for refusal in self.refusals] or ["first provider"]
         if self.region.fallback:
-            reasons.append(f"run by the CPU provider instead: {self.region.fallback}")
+            reasons.append(f"some inputs go to the CPU provider: {self.region.fallback}")
         if definition.is_cold and not self.region.provider.takes_cold:
             reasons.append("cold operator, run by NumPy")
         if self.layout and self.layout.converts_input:

@@ -23,7 +23,7 @@ _CLASSES = {
     CPU: ("cpu_ep.provider", "CpuProvider"),
 }
 # The provider whose `open_memory` serves each device type that an OrtValue can be on.
-_DEVICE_TYPES = {"cuda": CUDA, "emulated_cuda": CUDA}
+_DEVICE_TYPES = {"cuda": CUDA, "emulated_cuda": CUDA, "intel_gpu": OPENVINO}
 # DLPack's numbers for devices. The emulator's is one that no library would mistake for memory that it can read.
 DLPACK_TYPES = {"cuda": 2, "emulated_cuda": 1002}
 _ONLY_IN_ONNX_RUNTIME = [

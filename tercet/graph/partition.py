@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from tercet import registry
 from tercet.errors import UnsupportedError
-from tercet.graph.nodes import inputs_of, label_of
+from tercet.graph.nodes import bodies_of, inputs_of, label_of
 from tercet.ops import definition_of
 from tercet.plan.lowering import LoweringProvider
 from tercet.provider import Provider, Region
@@ -32,9 +32,36 @@ def partition(graph: ir.Graph, providers: Sequence[Provider], host: Provider) ->
     if stranded := [node for node, provider in chosen.items() if provider is None]:
         lines = [f"  {label_of(node)}: {'; '.join(refusals[node])}" for node in stranded]
         raise UnsupportedError("\n".join(["strict is set, and no listed provider can run:", *lines]))
+    for body in (body for node in graph for body in bodies_of(node)):
+        body.meta["is_body"] = True
     regions = _group(list(graph), chosen, shape_nodes, providers)
+    # A model that one provider runs whole has no boundary. A body has one on every iteration.
+    if graph.meta.get("is_body") or len(set(chosen.values())) > 1:
+        moved = [_pass_on(region, chosen, refusals, providers, host) for region in regions]
+        regions = _group(list(graph), chosen, shape_nodes, providers) if any(moved) else regions
     _connect(graph, regions, shape_nodes)
     return Partition(regions, refusals)
+
+
+def _pass_on(
+    region: Region,
+    chosen: dict[ir.Node, Provider | None],
+    refusals: dict[ir.Node, list[str]],
+    providers: Sequence[Provider],
+    host: Provider,
+) -> bool:
+    """Gives a region that its provider declines to the later ones, if they can take all of it."""
+    if (reason := region.provider.declines(region)) is None:
+        return False
+    later = providers[providers.index(region.provider) + 1 :]
+    reasons = {node: [f"{region.provider.name}: {reason}"] for node in region.nodes if node in chosen}
+    heirs = {node: _choose(node, later, host, reasons[node]) for node in reasons}
+    if None in heirs.values():
+        return False
+    chosen.update(heirs)
+    for node in heirs:
+        refusals[node] += reasons[node]
+    return True
 
 
 def _choose(
@@ -47,7 +74,8 @@ def _choose(
     for provider in providers:
         if definition.run and provider.name == host.name:
             return host
-        reason = "only the CPU has it" if definition.run else provider.supports(node)
+        is_out_of_reach = definition.run and not provider.takes_cold
+        reason = "only the CPU has it" if is_out_of_reach else provider.supports(node)
         if reason is None:
             return provider
         refusals.append(f"{provider.name}: {reason}")
@@ -100,6 +128,9 @@ def _group(
         while ready:
             node = nodes[heapq.heappop(ready)]
             fits = _takes_shapes(region.provider, node) if node in shape_nodes else chosen[node] is provider
+            if provider.takes_cold and region.nodes:
+                # Only running a cold operator tells the shape of its result, so it is a region of its own.
+                fits = fits and not any(definition_of(each).is_cold for each in (node, region.nodes[0]))
             # A plan ends where a shape depends on data that the same plan computes.
             if not fits or any(value.producer() in computed for value in _deciding_inputs(node)):
                 deferred.append(position[node])

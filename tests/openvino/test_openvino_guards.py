@@ -1,18 +1,22 @@
+import re
+
 import numpy as np
 import pytest
 import support
-from openvino_harness import assert_matches_cpu, check, floats, integers, mixed_session
+from openvino_harness import assert_matches_cpu, check, floats, integers, mixed_session, regions_of
 from support import model, normal
 
 import tercet
-from ov_ep.guards import guards_of
+from ov_ep.geometry import Surveyor
+from ov_ep.guards import guards_for
 
 NON_FINITE = np.tile(floats(np.nan, 1, -np.inf, -np.inf, np.inf, -2), 4).reshape(1, 2, 12)
 
 
-def guarded_names(proto):
-    ((region, _),) = support.session(proto, "openvino")._executor.compiled
-    return [guard.value.name for guard in guards_of(region)]
+def guarded_names(proto, x=NON_FINITE):
+    (region,) = regions_of(support.session(proto, "openvino"))
+    guards = guards_for(region, Surveyor(region).survey([x]))
+    return [value.name for value in (*dict(guards.inputs), *guards.norms, *guards.fences)]
 
 
 def unary(nodes):
@@ -58,9 +62,41 @@ def test_non_finite_values_made_inside_a_region_get_the_cpu_result(maker):
     check(proto, reruns=True, x=floats(-1.5, 0, 4, 200).reshape(1, 1, 4))
 
 
-def test_a_value_is_watched_only_ahead_of_an_operator_that_mishandles_it():
+def test_a_value_is_watched_only_where_its_bounds_do_not_prove_it_finite():
     assert guarded_names(unary("a = Relu(x) y = Sqrt(a)")) == ["x"]
     assert guarded_names(unary("a = Sqrt(x) y = Relu(a)")) == ["x", "a"]
+
+
+def test_a_spelt_out_layer_norm_needs_no_guard_of_its_own():
+    nodes = """m = ReduceMean<axes = [-1]>(IN) d = Sub(IN, m) s = Pow(d, two) v = ReduceMean<axes = [-1]>(s)
+               e = Add(v, epsilon) r = Sqrt(e) OUT = Div(d, r)"""
+    layers = [re.sub(r"\b([mdsver])\b", rf"\g<1>{i}", nodes) for i in range(8)]
+    body = " ".join(each.replace("IN", f"x{i}").replace("OUT", f"x{i + 1}") for i, each in enumerate(layers))
+    constants = {"two": np.float32(2), "epsilon": np.float32(1e-12)}
+    proto = model(f"g (float[n, c, w] x0) => (x8) {{ {body} }}", 17, **constants)
+    assert guarded_names(proto) == ["x0"]
+
+
+def test_an_overflow_deep_in_a_region_is_not_lost_in_a_relu():
+    layers = " ".join(f"c{i} = Conv(x{i}, w) x{i + 1} = Relu(c{i})" for i in range(12))
+    proto = model(
+        f"g (float[1, 2, n] x0) => (x12) {{ {layers} }}", w=1e4 * floats(2, -1, 2, -1).reshape(2, 2, 1)
+    )
+    x = np.ones((1, 2, 3), np.float32)
+    assert np.isnan(support.run(proto, {"x0": x})[0]).all()
+    check(proto, reruns=True, x0=x)
+    check(proto, x0=0 * x)
+
+
+@pytest.mark.parametrize(("masked", "reruns"), [((0, 1, 1), False), ((0, 0, 0), False), ((3, 1, 1), True)])
+def test_a_mask_of_the_lowest_float_stays_on_openvino_unless_it_overflows(masked, reruns):
+    proto = model(
+        """g (float[3] x, int64[3] mask) => (y) <float one = {1}, float lowest = {-3.4028234e38}> {
+            kept = Cast<to = 1>(mask) hidden = Sub(one, kept) bias = Mul(hidden, lowest)
+            scores = Add(x, bias) y = Softmax(scores)
+        }"""
+    )
+    check(proto, reruns, x=normal(3), mask=integers(*masked))
 
 
 def test_inputs_that_are_about_to_overflow_get_the_cpu_result():
@@ -83,7 +119,7 @@ def test_large_integers_stay_exact():
 
 def test_a_slice_to_the_largest_integer_keeps_its_last_element():
     proto = model("g (float[4] x, int64[1] a, int64[1] b) => (y) { y = Slice(x, a, b) }")
-    check(proto, reruns=True, x=normal(4), a=integers(1), b=integers(2**63 - 1))
+    check(proto, x=normal(4), a=integers(1), b=integers(2**63 - 1))
 
 
 def test_shape_arithmetic_past_32_bits_stays_exact():
@@ -93,11 +129,21 @@ def test_shape_arithmetic_past_32_bits_stays_exact():
     assert_matches_cpu(session, proto, {"x": normal(1000)}, reruns=True)
 
 
+def test_integer_inputs_are_held_to_what_the_arithmetic_on_them_allows():
+    proto = model("g (int64[2] x) => (y) { y = Mul(x, x) }")
+    check(proto, x=integers(4096, -3))
+    check(proto, reruns=True, x=integers(4097, 2**20 + 1))
+
+
 @pytest.mark.parametrize(
     "nodes",
     [
         "y = Gather(x, i)",
         "j = Transpose(i) y = Gather(x, j)",
+        "j = Max(i, i) y = Gather(x, j)",
+        "j = Max(i, i) y = ScatterND(x, j, u)",
+        "j = Max(i, i) y = GatherElements(x, j)",
+        "y = GatherND(x, i)",
         "y = Gather(x, fixed)",
         "y = ScatterElements(x, i, u)",
         "y = ScatterND(x, i, u)",

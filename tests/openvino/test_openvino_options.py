@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import support
+from openvino_harness import assert_matches_cpu
 from support import model, normal
 
 import tercet
@@ -31,6 +32,12 @@ def test_the_default_precision_is_float32():
         ({}, "INFERENCE_NUM_THREADS", "3"),
         ({"num_of_threads": "1"}, "INFERENCE_NUM_THREADS", "1"),
         ({"num_streams": 2}, "NUM_STREAMS", "2"),
+        ({"device_id": 0}, "ENABLE_CPU_PINNING", "NO"),
+        (
+            {"load_config": '{"CPU": {"ENABLE_CPU_PINNING": true}, "GPU": {"A": 1}}'},
+            "ENABLE_CPU_PINNING",
+            "YES",
+        ),
         ({"precision": "bfloat16"}, "INFERENCE_PRECISION_HINT", "bf16"),
         ({"device_type": "CPU_FP16"}, "INFERENCE_PRECISION_HINT", "f16"),
         ({"device_type": "CPU_FP32", "model_priority": "HIGH"}, "INFERENCE_PRECISION_HINT", "f32"),
@@ -44,19 +51,45 @@ def test_options_become_properties_that_openvino_accepts(options, key, value):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"device_type": "MYRIAD_FP16"}, "this machine has CPU"),
+        ({"device_type": "MYRIAD_FP16"}, "OpenVINO dropped Myriad and HDDL.*has CPU"),
+        ({"device_type": "HETERO:HDDL,CPU"}, "OpenVINO dropped"),
+        ({"device_type": "TPU"}, "this machine has CPU"),
+        ({"device_type": "GPU,CPU"}, "a list such as"),
+        ({"device_type": "CPU", "device_id": "GPU.1"}, "device_id"),
+        ({"model_priority": "urgent"}, "it can be DEFAULT"),
+        ({"enable_opencl_throttling": "maybe"}, "it can be False"),
+        ({"reshape_input": "x[8,64"}, "must be like"),
+        ({"reshape_input": "z[8,64]"}, "the model's inputs are"),
+        ({"reshape_input": "x[1..4,64]"}, "does not suit input 'x'"),
+        ({"load_config": "{"}, "cannot be read"),
+        ({"load_config": "absent.json"}, "cannot be read"),
+        ({"load_config": '{"NUM_STREAMS": 2}'}, "by device"),
+        ({"load_config": {"CPU": {"NO_SUCH": 1}}}, "does not suit CPU.*NO_SUCH"),
         ({"precision": "int8"}, "it can be float32"),
         ({"device_type": "CPU_FP32", "precision": "FP16"}, "different precisions"),
         ({"num_streams": -1}, "whole number"),
         ({"num_of_threads": 10**6}, "at most"),
         ({"cache_dir": 3}, "cache_dir"),
-        ({"load_config": "{}"}, "does not support"),
+        ({"context": "0"}, "does not support"),
         ({"threads": 2}, "has no option"),
     ],
 )
 def test_bad_options_are_errors(options, message):
     with pytest.raises(tercet.OptionError, match=message):
         support.session(PRODUCT, ("openvino", options))
+
+
+@pytest.mark.parametrize("device", ["AUTO", "AUTO:CPU", "HETERO:CPU", "MULTI:CPU"])
+def test_a_list_of_devices_computes_in_float32(device):
+    proto = model("g (float[n, 64] x) => (y) { y = MatMul(x, w) }", w=normal(64, 64))
+    session = support.session(proto, ("openvino", {"device_type": device}))
+    for rows in (8, 3, 3):
+        assert_matches_cpu(session, proto, {"x": normal(rows, 64)})
+
+
+def test_load_config_reads_a_file(tmp_path):
+    (path := tmp_path / "config.json").write_text('{"CPU": {"NUM_STREAMS": 2}}')
+    assert properties({"load_config": str(path)})["NUM_STREAMS"] == "2"
 
 
 def test_an_absent_device_is_an_error_that_lists_those_present():
