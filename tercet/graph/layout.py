@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
+import numpy as np
 import onnx_ir as ir
 
 from tercet import dtypes
@@ -166,7 +167,9 @@ def _reduced(node: ir.Node, order: Order, rank: int) -> Order | None:
         return order
     attributes, given = attributes_of(node), node.inputs[1] if len(node.inputs) > 1 else None
     axes = attributes.get("axes", [attributes.get("axis", 0)]) if given is None else constant_of(given)
-    kept = sorted(set(order) - {axis % len(order) for axis in ([] if axes is None else axes)})
+    kept = sorted(
+        set(order) - {axis % len(order) for axis in ([] if axes is None else np.ravel(axes).tolist())}
+    )
     return tuple(kept.index(axis) for axis in order if axis in kept)
 
 

@@ -102,3 +102,16 @@ def test_non_zero_finds_every_place_in_order(shape, share):
     np.testing.assert_array_equal(
         checked(*graph("y = NonZero(x)", x=x), allow_division=True).outputs[0], np.nonzero(x)
     )
+
+
+@pytest.mark.parametrize(
+    ("node", "second"),
+    [
+        ("GatherElements<axis = 1>(x, second)", integers((3, 9, 16), np.int32, -7, 7)),
+        ("GatherND<batch_dims = 1>(x, second)", integers((3, 5, 1), np.int64, -7, 7)),
+        ('Resize<mode = "cubic">(x, , , second)', np.array([3, 12, 11])),
+    ],
+    ids=["GatherElements", "GatherND", "Resize"],
+)
+def test_operators_that_end_in_gathers(node, second):
+    checked(*graph(f"y = {node}", x=normal(3, 7, 16, dtype=np.float16), second=second))
