@@ -85,11 +85,15 @@ def reduction_stage(primitive: Primitive) -> tuple[Stage, int] | None:
     """The stage and the length of its rows, if the primitive reduces whole rows."""
     if isinstance(primitive, Reduce):
         x, length = primitive.x.permute((0, 2, 1)), primitive.x.shape[1]
-    elif isinstance(primitive, Pool) and primitive.is_global and not primitive.indices:
+    elif isinstance(primitive, Pool) and primitive.is_global and _is_plain(primitive):
         x, length = primitive.x, math.prod(primitive.x.shape[2:])
     else:
         return None
     return Stage(primitive, (x,), along_rows(primitive.y, length)), length
+
+
+def _is_plain(pool: Pool) -> bool:
+    return not (pool.indices or pool.prologue or pool.epilogue)
 
 
 def common_shape(tensors: Sequence[Tensor], length: int) -> tuple[Shape, int] | None:
