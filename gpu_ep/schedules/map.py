@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from gpu_ep.schedules.context import Context, widest_pack
 from gpu_ep.steps import SECTOR_BYTES, THREADS, Divisor, Fixed, Kernel, Launch, Memset, Step, View, ceil_div
+from tercet import dtypes
 from tercet.formula import Formula, Term
 from tercet.primitives import Map
 from tercet.tensor import Order, Tensor, collapse
@@ -97,7 +98,8 @@ def _strides(*strides: int) -> tuple[int | Fixed, ...]:
 def _strided(formula: Formula, y: Tensor, *operands: Tensor) -> Launch:
     walked = [tensor for tensor in (y, *operands) if tensor.strides[-1]]
     lanes = 1
-    if all(tensor.strides[-1] == 1 for tensor in walked):
+    # Packs gain little on masks and indices, and would make their kernels depend on a sentence's length.
+    if all(tensor.strides[-1] == 1 and tensor.dtype != dtypes.INT64 for tensor in walked):
         lanes = widest_pack(walked, y.shape[-1], *(step for tensor in walked for step in tensor.strides[:-1]))
 
     def view(tensor: Tensor) -> View:
