@@ -122,7 +122,7 @@ class CudaProvider(LoweringProvider):
         is_half_conv = (
             node.op_type in ("Conv", "ConvTranspose") and dtype_of(node.outputs[0]) in dtypes.HALVES
         )
-        return "NHWC" if self._prefer_nhwc or is_half_conv else None
+        return "NHWC" if self._prefer_nhwc or is_half_conv or fusion.makes_tokens(node) else None
 
     def planner(self, region: Region) -> Callable[[Program], Plan]:
         return lambda program: Plan(program, replace(self._context), self._residence)

@@ -78,11 +78,16 @@ class _Trial:
         workspace = Allocation(self._device, routine.workspace_bytes)
         biases, addresses = Allocation(self._device, bias.buffer.nbytes), self._addresses(workspace)
         addresses[BIAS] = biases.address
+        step = self._call.y.strides[1] if isinstance(self._call.descriptor, Convolution) else 1
         results = np.empty((len(specials), 1), bias.dtype)
-        for special, result in zip(specials, results):
-            self._device.upload(biases.address, np.full(bias.size, special, bias.dtype))
-            routine.run(*addresses)
-            self._device.download(result, addresses[-2])
+        for number, result in enumerate(results):
+            # Each goes to a channel of its own, so one run does unless there are too few.
+            if (channel := number % bias.size) == 0:
+                self._device.upload(
+                    biases.address, np.resize(specials[number:], bias.size).astype(bias.dtype)
+                )
+                routine.run(*addresses)
+            self._device.download(result, addresses[-2] + channel * step * bias.dtype.itemsize)
         expected = epilogue.activated(specials).astype(bias.dtype)
         return np.allclose(results[:, 0].astype(float), expected.astype(float), equal_nan=True)
 

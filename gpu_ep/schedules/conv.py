@@ -1,11 +1,14 @@
 """Convolution through cuDNN, with copies for whatever its engines cannot be relied on to take."""
 
+from gpu_ep import schedules
 from gpu_ep.descriptors import Convolution, Image
 from gpu_ep.schedules.context import Context
 from gpu_ep.schedules.epilogue import RELU, Parts, parts_of, with_epilogue
 from gpu_ep.schedules.map import copy, dense, fill
 from gpu_ep.steps import VECTOR_BYTES, LibraryCall, Step
 from tercet import dtypes
+from tercet.ops.conv_transpose import by_phases
+from tercet.ops.trace import Trace
 from tercet.primitives import Conv, Window
 from tercet.tensor import Layout, Tensor, dense_strides, order_of
 
@@ -46,9 +49,19 @@ def schedule(conv: Conv, context: Context) -> list[Step]:
         context.conv_search,
         transposed=conv.transposed,
     )
-    call, moving_bias = with_epilogue(LibraryCall(descriptor, (x, w), y), conv, _parts(conv), context)
+    plain = LibraryCall(
+        descriptor, (x, w), y, (lambda: _by_phases(conv, y, layout, context)) if conv.transposed else None
+    )
+    call, moving_bias = with_epilogue(plain, conv, _parts(conv), context)
     moving_y = [] if is_direct else copy(y, conv.y, context)
     return [*padding, *moving_x, *moving_w, *moving_bias, call, *moving_y]
+
+
+def _by_phases(conv: Conv, y: Tensor, layout: Layout, context: Context) -> list[Step]:
+    """cuDNN has fewer engines for a gradient than for the plain convolutions that can stand in for one."""
+    trace = Trace(evaluate=lambda primitives: None)
+    by_phases(trace, conv.x, conv.w, None, y, conv.window, conv.groups, layout)
+    return [step for primitive in trace.primitives for step in schedules.schedule(primitive, context)]
 
 
 def _image(tensor: Tensor, layout: Layout) -> Image:

@@ -17,7 +17,7 @@ from gpu_ep.schedules.scatter_sorted import in_sorted_order
 from gpu_ep.steps import SECTOR_BYTES, THREADS, WARP, Divisor, Kernel, Launch, Memset, Step, ceil_div
 from tercet import dtypes
 from tercet.primitives import IndexedAxis, Scatter
-from tercet.tensor import Tensor
+from tercet.tensor import Tensor, collapse
 
 # A walk this short beats further launches. A longer one needs this many threads for each SM.
 SHORT_WALK, WALKERS_PER_SM = 16, 512
@@ -41,6 +41,12 @@ class Copies(NamedTuple):
     row: Divisor
     mask: int
     pitch: int
+
+
+def can_fuse(scatter: Scatter) -> bool:
+    """An operand that lies across the updates is better read in a map's tiles."""
+    _, strides = collapse(scatter.operands[0].shape, *(operand.strides for operand in scatter.operands))
+    return all(abs(stride) <= 1 for each in strides for stride in each[-1:])
 
 
 def schedule(scatter: Scatter, context: Context) -> list[Step]:

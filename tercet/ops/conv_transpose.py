@@ -102,9 +102,22 @@ def conv_transpose(trace: Trace, call: Call, x: Tensor, w: Tensor, bias: Tensor 
             )
         )
         return trace.map_into(Tensor.empty(y.shape, y.dtype, order), Term.__add__, y, bias) if bias else y
-    by_axis = [_phases(window, axis, x.shape[2 + axis], extent) for axis, extent in enumerate(extents)]
+    return by_phases(trace, x, w, bias, y, window, groups, layout)
+
+
+def by_phases(
+    trace: Trace,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    y: Tensor,
+    window: Window,
+    groups: int,
+    layout: Layout,
+) -> Tensor:
+    by_axis = [_phases(window, axis, x.shape[2 + axis], extent) for axis, extent in enumerate(y.shape[2:])]
     reached = [sum(len(phase.outputs) for phase in phases) for phases in by_axis]
-    if not x.size or tuple(reached) != extents:
+    if not x.size or tuple(reached) != y.shape[2:]:
         trace.copy(bias, y) if bias else trace.fill(y)
     if not (x.size and y.size):
         return y

@@ -176,6 +176,12 @@ def test_a_library_relu_that_drops_nan_or_infinity_is_not_used(monkeypatch, mode
     assert_matches_cpu(*ACTIVATED[model](), emulate=True)
 
 
+@pytest.mark.parametrize("geometry", ["up 2-D", "up 3-D grouped"])
+def test_a_declined_gradient_runs_as_plain_convolutions(monkeypatch, geometry):
+    decline(monkeypatch, lambda descriptor: descriptor.transposed)
+    assert_matches_cpu(*convolution("relu", geometry, "float16"), emulate=True)
+
+
 def test_a_call_with_no_other_form_is_an_error_if_declined(monkeypatch):
     decline(monkeypatch, lambda descriptor: True)
     with pytest.raises(ProviderError, match="no engine"):
