@@ -23,6 +23,17 @@ def recipe(function: Callable[[Path], None]) -> Callable[[Path], None]:
     return function
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("TERCET_MODEL_DIR") or "~/.cache/tercet-models").expanduser()
+
+
+def path_of(name: str) -> str:
+    path = cache_folder() / name / "model.onnx"
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} is missing; run scripts/fetch_models {name}")
+    return str(path)
+
+
 def download(repository: str, file: str) -> str:
     from huggingface_hub import hf_hub_download
 

@@ -6,7 +6,7 @@ from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from benchmarks.gpu_cases import Variant, variants
+from benchmarks.gpu_cases import MODEL_DTYPES, Variant, variants
 from benchmarks.gpu_results import Results, Row, speed_table
 from benchmarks.gpu_settings import Settings
 from benchmarks.gpu_stages import BENCHMARK_SECONDS
@@ -39,7 +39,10 @@ def _describe(row: Row) -> str:
     if "error" in row:
         return f"FAILED {row['name']}: {row['error']}"
     times = [f"{key[:-3]} {value:.4g}" for key, value in row.items() if key.endswith("_ms") and value]
-    return f"{row['name']}: {', '.join(times)} ms" + (f" ({row['note']})" if "note" in row else "")
+    sizes = [f"{key[:-6]} {value >> 20} MiB" for key, value in row.items() if key.endswith("_bytes")]
+    return ", ".join([f"{row['name']}: {', '.join(times)} ms", *sizes]) + (
+        f" ({row['note']})" if "note" in row else ""
+    )
 
 
 def main(settings: Settings, family: str) -> int:
@@ -53,7 +56,11 @@ def main(settings: Settings, family: str) -> int:
             worker.stop()
     results, rows = Results(settings), []
     for variant in cases:
-        row = {"group": "models" if family == "models" else "kernels", "name": variant.name, "family": family}
+        row = {
+            "group": "models" if family in MODEL_DTYPES else "kernels",
+            "name": variant.name,
+            "family": family,
+        }
         try:
             row |= workers[0].call("measure", variant, settings, seconds=CASE_SECONDS)
         except CaseError as error:

@@ -7,10 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.kernel_cases import CASES, Case, Shape
+from benchmarks.whole_models import MODELS
 
 # About twice the L2 cache of an H100.
 LARGE_BYTES = 96 << 20
-NETWORKS = ("resnet50", "mobilenet_v2", "squeezenet1_1")
+# By stage.
+MODEL_DTYPES = {"models": "float32", "models16": "float16"}
 TINY_NETWORK = "tiny"
 _CASES = {case.name: case for case in CASES}
 # One for each operator, and each rank and kind of output that PyTorch is called differently for.
@@ -55,11 +57,11 @@ class KernelVariant(NamedTuple):
 class ModelVariant(NamedTuple):
     network: str
     batch: int
-    layout: str
+    dtype: str
 
     @property
     def name(self) -> str:
-        return f"{self.network}, batch {self.batch}, {self.layout}"
+        return f"{self.network}, batch {self.batch}, {self.dtype}"
 
 
 Variant = KernelVariant | ModelVariant
@@ -83,10 +85,10 @@ def _tiny(shape: Shape) -> Shape:
 
 
 def variants(family: str, rehearsal: bool) -> list[Variant]:
-    layouts = ("NCHW", "NHWC")
-    if family == "models":
-        networks, batches = ((TINY_NETWORK,), (2,)) if rehearsal else (NETWORKS, (1, 32))
-        return [ModelVariant(n, batch, layout) for n in networks for batch in batches for layout in layouts]
+    if family in MODEL_DTYPES:
+        if rehearsal:
+            return [ModelVariant(TINY_NETWORK, 2, dtype) for dtype in MODEL_DTYPES.values()]
+        return [ModelVariant(name, batch, MODEL_DTYPES[family]) for name in MODELS for batch in (1, 32)]
     cases = [case for case in CASES if case.family == family]
     dtypes = ("float32", "float16") if family == "pooling" else ("float32",)
     if rehearsal:

@@ -31,7 +31,7 @@ _PACKAGES = {
 _HARDWARE_PACKAGES = {
     "the GPU": {"cupy": "cupy-cuda13x"},
     "Conv, Gemm and MatMul": {"nvmath": "nvmath-python", "cudnn": "nvidia-cudnn-frontend"},
-    "torch.compile, RoiAlign's peer and the networks": {"triton": "triton", "torchvision": "torchvision"},
+    "torch.compile and RoiAlign's peer": {"triton": "triton", "torchvision": "torchvision"},
     "ending a test that hangs": {"pytest_timeout": "pytest-timeout"},
 }
 

@@ -22,6 +22,8 @@ from gpu_ep.timing import ResidentRun
 
 # Relative L2 errors. The loose one is for float16, rounded sampling coordinates and deep networks.
 TIGHT, LOOSE = 1e-4, 1e-3
+# Between two deep networks that round to float16 in different places.
+HALF_NETWORK = 2e-2
 # Runs in one graph: enough to hide the cost of launching it.
 LEAST_RUNS = {"tiny": 1, "listed": 100, "large": 20}
 MODEL_ROTATION, REHEARSED_ROTATION = Rotation(copies=2, runs=10), Rotation(copies=2, runs=2)
@@ -40,6 +42,7 @@ class Problem:
     outputs_channels_last: bool = False
     # PyTorch counts MaxPool's indices within a plane of this size, and ONNX across the tensor.
     plane: int = 1
+    provider_options: Row = field(default_factory=dict)
 
 
 @functools.cache
@@ -73,13 +76,22 @@ def _kernel_problem(variant: KernelVariant, device: str) -> Problem:
 
 
 def _model_problem(variant: ModelVariant, device: str) -> Problem:
-    name, batch, layout = variant
-    image = np.random.default_rng(0).standard_normal(torch_networks.image_shape(*variant), np.float32)
-    memory_format = torch.channels_last if layout == "NHWC" else torch.contiguous_format
-    network = torch_networks.build(name, layout).to(device, memory_format=memory_format)
-    peer = Peer(network, [torch.from_numpy(image).to(device)])
-    details = {"batch": batch, "dtype": "float32"}
-    return Problem(torch_networks.export(name, layout), {"image": image}, layout, peer, LOOSE, details)
+    name, batch, dtype = variant
+    feeds, network, is_half = (
+        torch_networks.feeds(name, batch),
+        torch_networks.build(name),
+        dtype == "float16",
+    )
+    network = (torch_networks.InHalf(network) if is_half else network).to(device)
+    return Problem(
+        torch_networks.export(name),
+        feeds,
+        "auto",
+        Peer(network, [torch.from_numpy(array).to(device) for array in feeds.values()]),
+        HALF_NETWORK if is_half else LOOSE,
+        {"batch": batch, "dtype": dtype},
+        provider_options={"precision": "fp16"} if is_half else {},
+    )
 
 
 def _problem(variant: Variant, bench: HostBench) -> Problem:
@@ -92,14 +104,18 @@ def _problem(variant: Variant, bench: HostBench) -> Problem:
     return _model_problem(variant, bench.device)
 
 
-def _resident(problem: Problem, mode: str, settings: Settings, copies: int) -> ResidentRun:
-    provider = {"layout": problem.layout, "emulate": settings.rehearsal, "use_tf32": False}
+def _session(problem: Problem, mode: str, settings: Settings) -> tercet.InferenceSession:
+    provider = {
+        "layout": problem.layout,
+        "emulate": settings.rehearsal,
+        "use_tf32": False,
+    } | problem.provider_options
     options = tercet.SessionOptions(
         providers=[("cuda", provider | {"assume_unique_indices": mode == "unique"})],
         strict=True,
         use_deterministic_compute=mode == "deterministic",
     )
-    return ResidentRun(tercet.InferenceSession(problem.model, options), problem.feeds, copies)
+    return tercet.InferenceSession(problem.model, options)
 
 
 def _outputs_of(peer: Peer) -> list[torch.Tensor]:
@@ -133,10 +149,16 @@ def _check(who: str, actual: Sequence[torch.Tensor], expected: Sequence[torch.Te
 def _time_tercet(
     problem: Problem, mode: str, expected: list[torch.Tensor], settings: Settings, rotation: Rotation
 ) -> float:
-    run = _resident(problem, mode, settings, rotation.copies)
+    session = _session(problem, mode, settings)
+    run = ResidentRun(session, problem.feeds, rotation.copies)
 
     def check(when: str) -> None:
-        outputs = _as_pytorch(problem, run.outputs().values(), _bench(settings.rehearsal).device)
+        by_name = run.outputs()
+        outputs = _as_pytorch(
+            problem,
+            [by_name[output.name] for output in session.get_outputs()],
+            _bench(settings.rehearsal).device,
+        )
         _check(f"{mode} {when}", outputs, expected, problem.tolerance)
 
     check("before timing")
@@ -168,7 +190,7 @@ def compile_only(variant: Variant, settings: Settings) -> None:
     bench = _bench(settings.rehearsal)
     problem = _problem(variant, bench)
     for mode in problem.modes:
-        _resident(problem, mode, settings, copies=1).outputs()
+        ResidentRun(_session(problem, mode, settings), problem.feeds).outputs()
     if problem.peer:
         _outputs_of(bench.compile(problem.peer))
 
@@ -184,6 +206,14 @@ def measure(variant: Variant, settings: Settings) -> Row:
         rotation = bench.rotation(nbytes, LEAST_RUNS[variant.size])
         row["copy_ms"] = _time_copy(nbytes, bench, rotation)
         row |= {"bytes": nbytes, "beyond_l2": rotation.copies * nbytes >= 2 * bench.l2_bytes}
+    else:
+        assert problem.peer
+        held = ResidentRun(_session(problem, "tercet", settings), problem.feeds)
+        row |= {
+            "tercet_bytes": sum(held.device.allocations.values()),
+            "eager_bytes": bench.memory(problem.peer),
+        }
+        del held
     for mode in problem.modes:
         row[f"{mode}_ms"] = _time_tercet(problem, mode, expected, settings, rotation)
     if problem.peer:

@@ -52,9 +52,10 @@ def _read(path: Path) -> dict[str, Any]:
 class Comparison(NamedTuple):
     title: str
     selects: Callable[[Row], bool]
-    # The ratio is this time over Tercet's.
+    # The ratio is this figure over Tercet's.
     field: str
     target: float | None = None
+    ours: str = "tercet_ms"
 
 
 def _having(**fields: str) -> Callable[[Row], bool]:
@@ -67,8 +68,17 @@ _COMPARISONS = [
     Comparison("large pooling, share of copy", _having(family="pooling", size="large"), "copy_ms", 0.85),
     *(
         Comparison(f"{family} over {peer}", _having(family=family), field)
-        for family in ("pooling", "scatter", "sampling", "models")
+        for family in ("pooling", "scatter", "sampling")
         for peer, field in (("eager", "eager_ms"), ("torch.compile", "compiled_ms"))
+    ),
+    *(
+        Comparison(f"{dtype} models{title}", _having(group="models", dtype=dtype), *rest)
+        for dtype in ("float32", "float16")
+        for title, *rest in (
+            (" over eager", "eager_ms", 2),
+            (" over torch.compile", "compiled_ms", 1),
+            (", eager's memory", "eager_bytes", 1, "tercet_bytes"),
+        )
     ),
     Comparison("scatter over assume_unique_indices", _having(family="scatter"), "unique_ms"),
     Comparison("scatter over deterministic", _having(family="scatter"), "deterministic_ms"),
@@ -77,8 +87,8 @@ _COMPARISONS = [
 
 def speed_table(cases: list[Row]) -> str:
     lines = [f"{'Speed':36}{'cases':>6}{'geomean':>9}{'worst':>7}  target"]
-    for title, selects, field, target in _COMPARISONS:
-        ratios = [row[field] / row["tercet_ms"] for row in cases if selects(row) and row.get(field)]
+    for title, selects, field, target, ours in _COMPARISONS:
+        ratios = [row[field] / row[ours] for row in cases if selects(row) and row.get(field)]
         if ratios:
             mean = statistics.geometric_mean(ratios)
             verdict = f"  {target:g} {'met' if mean >= target else 'missed'}" if target else ""

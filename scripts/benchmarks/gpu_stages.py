@@ -13,7 +13,7 @@ from typing import IO, NamedTuple
 from benchmarks.gpu_settings import ROOT, Settings
 
 SANITIZER_TOOLS = ("memcheck", "racecheck", "initcheck")
-BENCHMARK_SECONDS = {"pooling": 540, "scatter": 300, "sampling": 300, "models": 540}
+BENCHMARK_SECONDS = {"pooling": 540, "scatter": 300, "sampling": 300, "models": 540, "models16": 540}
 STAGES = ("environment", "tests", "sanitizer", *BENCHMARK_SECONDS)
 TEST_SECONDS = 240
 # After an interrupt, pytest needs a moment to list what failed.
@@ -43,6 +43,9 @@ def steps_of(stage: str, settings: Settings) -> list[Step]:
         return [Step(stage, module("gpu_environment"), 120)]
     if stage == "tests":
         return [Step(stage, _pytest(settings), 540)]
+    if stage == "models16" and settings.rehearsal:
+        # The rehearsal of `models` has both types, which saves starting PyTorch again.
+        return []
     if stage in BENCHMARK_SECONDS:
         return [Step(stage, module("gpu_benchmarks", stage), BENCHMARK_SECONDS[stage])]
     workload = module("sanitizer_workload")

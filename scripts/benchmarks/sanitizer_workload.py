@@ -5,17 +5,33 @@ import traceback
 from typing import NamedTuple
 
 import numpy as np
+import onnx
 
 import tercet
 from benchmarks import kernel_cases as cases
 from benchmarks.gpu_settings import Settings
 from benchmarks.kernel_cases import ADD, MAX, Case, window
 from gpu_ep.steps import Launch
-from gpu_ep.timing import ResidentRun
+
+
+class Graph(NamedTuple):
+    """What takes more than one node to launch: ONNX text from x to y, in the role of a `Case`."""
+
+    name: str
+    body: str
+    shape: cases.Shape
+    layouts: tuple[str, ...] = ("NCHW",)
+
+    def inputs(self) -> list[np.ndarray]:
+        return [np.random.default_rng(0).standard_normal(self.shape, np.float32)]
+
+    def model(self, layout: str, inputs: list[np.ndarray]) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
+        graph = f"g (float{list(self.shape)} x) => (y) {{ one = Constant<value_ints=[1]>() {self.body} }}"
+        return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 22]> {graph}'), {"x": inputs[0]}
 
 
 class Work(NamedTuple):
-    case: Case
+    case: Case | Graph
     dtype: str = "float32"
     deterministic: bool = False
 
@@ -25,6 +41,7 @@ def _rows(rng: np.random.Generator, shape: cases.Shape) -> list[np.ndarray]:
 
 
 _ROI = {"output_height": 3, "output_width": 3}
+_ATTEND = "k = Transpose<perm=[0,2,1]>(x) s = MatMul(q, k) p = Softmax(s) y = MatMul(p, x)"
 WORKLOAD = [
     Work(Case("elementwise", "Relu", (3, 67), images=())),
     Work(Case("transpose", "Transpose", (131, 70), images=())),
@@ -44,6 +61,14 @@ WORKLOAD = [
     Work(Case("unpool", "MaxUnpool", (1, 4, 9, 11), window(2, 2, 2), cases.pooled_indices, (0, 1))),
     Work(Case("boxes", "RoiAlign", (2, 8, 30, 31), _ROI, cases.boxes(3))),
     Work(Case("warp", "GridSample", (2, 8, 13, 17), {}, cases.flow)),
+    Work(Graph("attention", f"q = Identity(x) {_ATTEND}", (2, 70, 20))),
+    Work(Graph("one query", f"two = Add(one, one) q = Slice(x, one, two, one) {_ATTEND}", (2, 70, 20))),
+    Work(Graph("short rows", "y = Softmax(x)", (5, 37))),
+    Work(Graph("long rows", "y = ArgMax<axis=1>(x)", (600, 1101))),
+    Work(Graph("one long row", "y = ArgMax<axis=1>(x)", (1, 70001))),
+    Work(Graph("running totals", "axis = Squeeze(one) y = CumSum(x, axis)", (1, 9001))),
+    Work(Graph("largest", "k = Constant<value_ints=[300]>() y, places = TopK(x, k)", (1, 1501))),
+    Work(Graph("places", "y = NonZero(x)", (1501,))),
 ]
 
 
@@ -55,10 +80,11 @@ def launch(work: Work, layout: str, emulate: bool) -> list[str]:
     options = tercet.SessionOptions(
         providers=[provider], strict=True, use_deterministic_compute=work.deterministic
     )
-    run = ResidentRun(tercet.InferenceSession(model, options), feeds)
+    session = tercet.InferenceSession(model, options)
     # Copying the outputs shows initcheck any element that was never written.
-    run.outputs()
-    return [step.kernel.entry for step in run.steps if isinstance(step, Launch)]
+    session.run(None, feeds)
+    plans = [plan for _, cache in session._executor.compiled for plan in cache._plans.values()]
+    return [step.kernel.entry for plan in plans for step in plan.scheduled.steps if isinstance(step, Launch)]
 
 
 def main(settings: Settings) -> int:

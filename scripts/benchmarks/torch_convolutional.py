@@ -145,7 +145,7 @@ class DetectorHead(nn.Module):
         from torchvision.ops import roi_align
 
         rois = torch.cat([images[:, None].to(boxes.dtype), boxes], dim=1)
-        return roi_align(x, rois, side, 1 / self.STRIDE, self.SAMPLES, aligned=True)
+        return roi_align(x.float(), rois, side, 1 / self.STRIDE, self.SAMPLES, aligned=True).to(x.dtype)
 
     def forward(self, features: Tensor, boxes: Tensor, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         x = self.neck(features)

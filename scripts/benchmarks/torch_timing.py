@@ -62,6 +62,16 @@ class HostBench:
         peer.function(*inputs[0])
         return median_of(self._stopwatch(work)) / rotation.runs
 
+    def memory(self, peer: Peer) -> int:
+        """The most bytes that a network holds during a run: its weights, its inputs and what it allocates."""
+        held = (*peer.function.state_dict().values(), *peer.arguments)
+        return sum(tensor.nbytes for tensor in held) + self._allocated_by(
+            lambda: peer.function(*peer.arguments)
+        )
+
+    def _allocated_by(self, work: Callable[[], object]) -> int:
+        return 0
+
     def _stopwatch(self, work: Callable[[], None]) -> Callable[[], float]:
         def sample() -> float:
             start = time.perf_counter()
@@ -83,6 +93,14 @@ class GpuBench(HostBench):
         self.l2_bytes = torch.cuda.get_device_properties(0).L2_cache_size
         # The default stream cannot be captured, and libraries warm up for one stream at a time.
         torch.cuda.set_stream(torch.cuda.Stream())
+
+    def _allocated_by(self, work: Callable[[], object]) -> int:
+        """Tensors only: not what PyTorch's allocator keeps in reserve, nor what tuning took in the first run."""
+        work()
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        work()
+        return torch.cuda.max_memory_allocated() - before
 
     def _stopwatch(self, work: Callable[[], None]) -> Callable[[], float]:
         # Tercet's garbage frees device memory, which would spoil a capture.

@@ -1,18 +1,7 @@
 """Finds the real models. Run scripts/fetch_models, then pytest -m models."""
 
-import os
-from pathlib import Path
-
-import pytest
 import support
-
-
-def path_of(name):
-    cache = Path(os.environ.get("TERCET_MODEL_DIR") or "~/.cache/tercet-models").expanduser()
-    path = cache / name / "model.onnx"
-    if not path.is_file():
-        pytest.fail(f"{path} is missing; run scripts/fetch_models {name}", pytrace=False)
-    return str(path)
+from real_models import path_of
 
 
 class Pair:

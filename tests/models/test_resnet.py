@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import support
-from model_support import path_of
+from real_models import path_of
 
 from tercet import registry
 

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import support
-from model_support import Pair, path_of
+from model_support import Pair
+from real_models import path_of
 
 pytestmark = pytest.mark.models
 
