@@ -169,6 +169,8 @@ TABLE: tuple[Claim | Need, ...] = (
 
     # Reductions and selection
     Need("ReduceMax ReduceMin", c.input_kind(0, "fi"), "it has no extremes of booleans"),
+    Limit("TopK", c.both(c.within(1, 0, 4096), c.attribute_within("k", 0, 4096), c.extent_at_most(2**23)),
+          "it cannot order the ties of so many values exactly"),
     Limit(NMS, c.shapes(c.boxes_suit_scores, 0, 1), "the boxes do not suit the scores"),
     Limit(NMS, c.both(*map(c.one_number, (2, 3, 4)), c.within(2, 1), c.within(3, 0, 1)),
           "it needs one value in range for each limit"),
@@ -204,6 +206,8 @@ TABLE: tuple[Claim | Need, ...] = (
 
     # Older releases
     Need("Clip", _floats, "it gives zeros for integers with one bound", fixed_in=(2026, 5)),
+    Need("ReduceMax ReduceMin ReduceLogSumExp LogSoftmax", c.not_after("Concat"),
+         "it loses the kept axes of an extreme that follows a Concat", fixed_in=(2026, 5)),
     Need("Swish", c.attribute("alpha", 1), "it ignores alpha", fixed_in=(2026, 5)),
     Need("Pad", c.left_out(3), "it ignores Pad's axes", fixed_in=(2026, 5)),
     Need("ScatterND", c.attribute("reduction", "none"), "it has no reductions for ScatterND", fixed_in=(2026, 5)),

@@ -102,6 +102,16 @@ def nothing_empty(site: Site) -> bool:
     return not any(0 in (site.shape_of(value) or ()) for value in (*operands, *results))
 
 
+def extent_at_most(limit: int) -> Condition:
+    """Of the first input, along `axis`."""
+
+    def condition(site: Site) -> bool:
+        shape = site.shape(0)
+        return not shape or (shape[site.get("axis") % len(shape)] or 0) <= limit
+
+    return condition
+
+
 def same_shape_off_axis(site: Site) -> bool:
     data, indices = site.shape(0) or (), site.shape(1) or ()
     pairs = (pair for axis, pair in enumerate(zip(data, indices)) if axis != site.get("axis") % len(data))
@@ -151,6 +161,18 @@ def constants_within(kind: str, limit: float) -> Condition:
         return all(-limit <= low and high <= limit for low, high in found) and all(
             ranges.is_within(array, -limit, limit) for array in literals if array.dtype.kind == kind
         )
+
+    return condition
+
+
+def not_after(op_type: str) -> Condition:
+    """Looks through the nodes that OpenVINO may drop as doing nothing."""
+
+    def condition(site: Site) -> bool:
+        source = inputs_of(site.node)[0].producer()
+        while source is not None and source.op_type in ("Identity", "Dropout", "Cast", "Reshape", "Expand"):
+            source = inputs_of(source)[0].producer()
+        return source is None or source.op_type != op_type
 
     return condition
 

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from ov_ep import capability
 from ov_ep.geometry import Site
 from ov_ep.ranges import MAX_FLOAT
+from tercet.graph.nodes import dtype_of
 
 # The least number that float32 rounds to infinity.
 _OVERFLOW = 2.0**128 - 2.0**103
@@ -218,7 +219,7 @@ _MONOTONIC = "Sqrt Exp Expm1 Log Log1p Asin Acos Atan Sinh Asinh Acosh Atanh"
 _RULES: dict[str, Any] = {
     f"{capability.VIEWS} {capability.GATHERS} Slice Split Tile DepthToSpace SpaceToDepth": lambda _, x, *i: x,
     "MaxPool GlobalMaxPool ReduceMax ReduceMin TopK": lambda _, x: x,
-    "Cast": lambda _, x: _hull(x, UNIT),
+    "Cast": lambda site, x: x if dtype_of(site.node.outputs[0]).kind == "f" else _hull(x, UNIT),
     "Concat": lambda _, *parts: _hull(*parts),
     "Where": lambda _, condition, a, b: _hull(a, b),
     "Pad": _padded,

@@ -20,6 +20,8 @@ class Models:
         self._target = target
         self._static: dict[Hashable, Executable] = {}
         self._dynamic: dict[Hashable, Executable] = {}
+        # Dynamic models that did not compile, which every new shape would otherwise try again.
+        self._failures: dict[Hashable, str] = {}
         self._lock = threading.Lock()
         # Stamps each use of a model.
         self.clock = itertools.count(1)
@@ -31,8 +33,14 @@ class Models:
                 executable = self._get(self._static, static, MAX_STATIC_MODELS, next(self.clock))
                 assert executable is not None
                 return executable, True
-            # Inputs whose settings are compiled in may each need a dynamic model of their own.
-            executable = self._get(self._dynamic, dynamic, MAX_DYNAMIC_MODELS, 0)
+            try:
+                # Inputs whose settings are compiled in may each need a dynamic model of their own.
+                executable = self._get(self._dynamic, dynamic, MAX_DYNAMIC_MODELS, 0)
+            except RuntimeError:
+                # Some graphs compile only for fixed shapes.
+                if (executable := self._get(self._static, static, MAX_STATIC_MODELS, 0)) is None:
+                    raise
+                return executable, True
             if executable is None:
                 raise UnsuitableError(
                     "its settings, such as repeats or axes, take too many values to compile"
@@ -47,12 +55,19 @@ class Models:
     def _get(
         self, cache: dict[Hashable, Executable], recipe: Recipe, room: int, idle_since: int
     ) -> Executable | None:
-        if (key := recipe.key) not in cache:
+        if (key := recipe.key) in self._failures:
+            raise RuntimeError(self._failures[key])
+        if key not in cache:
             if len(cache) >= room:
                 oldest = min(cache, key=lambda each: cache[each].last_used)
                 if cache[oldest].last_used >= idle_since:
                     return None
                 del cache[oldest]
-            cache[key] = Executable(translate(recipe, self._target.has_float32_range), self._target)
+            try:
+                cache[key] = Executable(translate(recipe, self._target.has_float32_range), self._target)
+            except RuntimeError as error:
+                if cache is self._dynamic and len(self._failures) < MAX_DYNAMIC_MODELS:
+                    self._failures[key] = str(error)
+                raise
             cache[key].last_used = next(self.clock)
         return cache[key]

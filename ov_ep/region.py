@@ -6,9 +6,9 @@ import warnings
 import weakref
 from collections.abc import Sequence
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from ov_ep import input_shapes, runtime
@@ -43,8 +43,8 @@ def compile_region(region: Region, target: Target, capability: Capability) -> Co
     is_fixed = all(shape is not None and all(isinstance(e, int) for e in shape) for shape in shapes)
     if is_fixed and not region.deciding_inputs and all(value.is_graph_input() for value in region.inputs):
         # What is wrong with these shapes is an error of the call that has them.
-        with contextlib.suppress(InputError):
-            plan: Any = plans.plan_for([np.broadcast_to(0, shape) for shape in shapes])
+        with contextlib.suppress(InputError, MemoryError):
+            plan: Any = plans.plan_for([SimpleNamespace(shape=shape) for shape in shapes])
             plan.compile()
     return plans
 

@@ -19,6 +19,7 @@ from tercet.graph.nodes import dtype_of
 _SERIES_LIMIT = np.float32(1 / 32)
 # Below this, 1 + erf(x) has lost most of its digits.
 _GELU_TAIL = np.float32(-3)
+_MAX_STABLE_K = 8
 _ZERO, _ONE = np.float32(0), np.float32(1)
 
 
@@ -117,11 +118,45 @@ def _rms_normalization(site: Site, x: Any, scale: Any) -> Any:
     return ops.multiply(ops.divide(x, ops.sqrt(ops.add(mean, np.float32(site.get("epsilon"))))), scale)
 
 
-def _top_k(site: Site, x: Any) -> Any:
-    """The reader's is not stable, and gives equal values in any order."""
+def _top_k(site: Site, x: Any) -> list[Any]:
+    """Its fast sort gives equal values in any order, and its stable one takes k steps for each element.
+
+    So for a large k the fast one runs again, on keys that are all different.
+    """
+    ops, axis = runtime.operations(), site.get("axis") % _rank(x)
     k = site.get("k") if site.input(1) is None else site.array(1).item()
     mode = "max" if site.get("largest", 1) else "min"
-    return runtime.operations().topk(x, np.int64(k), site.get("axis"), mode, "value", "i64", stable=True)
+
+    def best(keys: Any, mode: str, stable: bool = False) -> list[Any]:
+        return ops.topk(keys, np.int64(k), axis, mode, "value", "i64", stable=stable).outputs()
+
+    def at(values: Any, places: Any) -> Any:
+        return ops.gather(values, np.array(places), axis)
+
+    if k <= _MAX_STABLE_K:
+        return best(x, mode, stable=True)
+    values, extent = best(x, mode)[0], ops.convert(ops.gather(ops.shape_of(x), axis, 0), np.float32)
+    countdown = ops.range(extent, _ZERO, -_ONE, "f32")
+    countdown = ops.reshape(countdown, np.array([-1] + [1] * (_rank(x) - 1 - axis)), False)
+    # All that beat the last value and then the first that equal it, each in the order of their positions.
+    last, beats = at(values, [k - 1]), ops.greater if mode == "max" else ops.less
+    level = ops.select(ops.equal(x, last), countdown, _ZERO)
+    chosen = best(ops.select(beats(x, last), ops.add(countdown, extent), level), "max")[1]
+    # Those are sorted by value, and then by the number of their run of equal values and their place.
+    places = best(ops.gather_elements(x, chosen, axis), mode)[1]
+    is_new = ops.not_equal(values, at(values, [0, *range(k - 1)]))
+    runs = ops.cum_sum(ops.select(is_new, np.float32(k), _ZERO), np.int64(axis))
+    order = best(ops.add(runs, ops.convert(places, np.float32)), "min")[1]
+    return [values, ops.gather_elements(chosen, ops.gather_elements(places, order, axis), axis).output(0)]
+
+
+def _split_evenly(site: Site, x: Any) -> Any:
+    """Where the extent is not fixed, the reader's cannot make a shorter last part."""
+    ops, axis, parts = runtime.operations(), site.get("axis") % _rank(x), len(site.node.outputs)
+    extent = ops.gather(ops.shape_of(x), np.array([axis]), 0)
+    longest = ops.divide(ops.add(extent, np.int64(parts - 1)), np.int64(parts))
+    sizes = ops.concat([*[longest] * (parts - 1), ops.constant(np.array([-1]))], 0)
+    return ops.variadic_split(x, np.int64(axis), sizes)
 
 
 def _non_max_suppression(site: Site, boxes: Any, scores: Any) -> Any:
@@ -131,6 +166,8 @@ def _non_max_suppression(site: Site, boxes: Any, scores: Any) -> Any:
     least = np.float32(-MAX_FLOAT if score is None else score)
     settings = (np.array([value]) for value in (np.int64(min(limit or 0, MAX_EXACT_INTEGER)), above, least))
     ops, encoding = runtime.operations(), "center" if site.get("center_point_box") else "corner"
+    # It must know that a box has four numbers.
+    boxes = ops.reshape(boxes, np.array([0, 0, 4]), True)
     return ops.non_max_suppression(
         boxes, scores, *map(ops.constant, settings), box_encoding=encoding, sort_result_descending=False
     )
@@ -149,12 +186,14 @@ _SPELLINGS: dict[str, Callable[..., Any]] = {
 
 
 def spelling_of(node: ir.Node) -> Callable[..., Any] | None:
-    """What makes OpenVINO's node for this one, or None to leave that to its reader."""
+    """What makes OpenVINO's node or outputs for this one, or None to leave that to its reader."""
     result = node.outputs[0]
     if node.op_type.startswith("Reduce") and dtype_of(result).kind == "i":
         return _integer_reduction
     if node.op_type == "Softmax" and _flattens(node):
         return _flattening_softmax
+    if node.op_type == "Split" and "num_outputs" in node.attributes:
+        return _split_evenly
     if node.op_type == "Gelu" and Site(node).get("approximate") == "none":
         return _gated_gelu if any(reader.op_type == "Mul" for reader in result.consumers()) else None
     return _SPELLINGS.get(node.op_type)

@@ -120,8 +120,8 @@ class _Graph:
         elif spell := spelling_of(node):
             self._flush()
             site = Site(node, Geometry(known=self._recipe.pinned))
-            results = spell(site, *map(self.output, operands_of(node))).outputs()
-            self._outputs.update(zip(node.outputs, results))
+            made = spell(site, *map(self.output, operands_of(node)))
+            self._outputs.update(zip(node.outputs, made if isinstance(made, list) else made.outputs()))
         else:
             opsets = reader.opsets_of(node)
             if not self._opsets & opsets:

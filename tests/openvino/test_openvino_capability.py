@@ -93,6 +93,8 @@ def test_a_limit_is_checked_again_when_the_inputs_settle_it():
         ("y = ReduceSum(x, s)", [(0,), (1,), (-1,)]),
         ("y = Reshape(x, s)", [(2, 6), (6, 2), (-1, 1)]),
         ("y = Pad(x, s)", [(0, 1, 1, 0), (1, 0, 0, 1), (2, 2, 0, 0)]),
+        ("a, b = Split<num_outputs = 2>(s) y = Slice(x, a, b)", [(0, 2), (1, 3), (-1, 9), (0, 1)]),
+        ("y = ConstantOfShape(s)", [(1, 2), (2, 1), (3, 2)]),
         ("y = Expand(x, s)", [(2, 1, 1), (3, 1, 1), (1, 3, 4)]),
     ],
 )

@@ -118,7 +118,7 @@ def test_an_npu_gets_only_static_models_and_no_integer_arithmetic(core):
 
 def test_in_float16_the_guard_passes_a_large_norm_and_stops_nan(core):
     session = mixed_session(LAYER, device_type="GPU_FP16")
-    assert_matches_cpu(session, LAYER, FEEDS)
+    assert_matches_cpu(session, LAYER, {"x": np.float32([[2e10], [-2e10]]) * np.eye(1, 8, dtype=np.float32)})
     assert_matches_cpu(session, LAYER, {"x": np.full((4, 8), np.nan, np.float32)}, reruns=True)
 
 

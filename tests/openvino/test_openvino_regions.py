@@ -91,6 +91,14 @@ def test_settings_that_never_repeat_stop_causing_compilation(compiled_shapes):
     assert "too many values" in session.explain()[0].reason
 
 
+def test_a_graph_without_a_dynamic_model_gets_static_ones(compiled_shapes):
+    proto = model("g (float[a, b, c] x) => (y) { s = Squeeze(x) y = LogSoftmax(s) }")
+    session, shapes = support.session(proto, "openvino"), [(2, 1, 3), (1, 4, 3), (2, 2, 2)]
+    for shape in shapes:
+        assert_matches_cpu(session, proto, {"x": normal(*shape)})
+    assert compiled_shapes == [shapes[0], (None,) * 3, *shapes[1:]]
+
+
 def test_without_dynamic_shapes_each_shape_gets_a_static_model(compiled_shapes):
     session = mixed_session(NETWORK, disable_dynamic_shapes="True")
     shapes = [(batch, 4, 5, 5) for batch in (*range(1, models.MAX_STATIC_MODELS + 2), 1)]
