@@ -1,5 +1,6 @@
 """A compiled OpenVINO model that several threads can call. It reads and writes the caller's arrays in place."""
 
+import hashlib
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -28,8 +29,19 @@ class Output(NamedTuple):
         return Output(shape, dtype, math.prod(shape or ()) * dtype.itemsize)
 
 
+def _sign_weights(model: Any) -> None:
+    """OpenVINO 2025.4's cache takes models that differ only in their weights for one. It does go by names."""
+    digest = hashlib.sha256()
+    for operation in model.get_ordered_ops():
+        if operation.get_type_name() == "Constant":
+            digest.update(operation.data.reshape(-1).view(np.uint8))
+    model.output(0).get_tensor().add_names({digest.hexdigest()})
+
+
 class Executable:
     def __init__(self, model: Any, target: Target) -> None:
+        if target.is_cached:
+            _sign_weights(model)
         self._compiled = runtime.core().compile_model(model, target.devices.name, target.properties)
         self._tensor = runtime.openvino().Tensor
         # A request serves one call at a time. There are as many as calls have ever overlapped.

@@ -43,6 +43,7 @@ class Target:
     properties: dict[str, Any]
     has_float32_range: bool
     is_static: bool
+    is_cached: bool
     bounds: Bounds
 
 
@@ -71,6 +72,7 @@ def target_of(provider: Provider) -> Target:
         has_float32_range=all(own[_PRECISION].lower() != "f16" for own in each.values()),
         # An NPU compiles only for fixed shapes.
         is_static=provider.flag("disable_dynamic_shapes") or "NPU" in devices.kinds,
+        is_cached=any("CACHE_DIR" in own for own in (properties, *each.values())),
         bounds=parse_bounds(provider),
     )
 

@@ -38,12 +38,8 @@ def _verdict(run, allowed_reruns=0):
     return Verdict("whole" if is_whole else "mixed", reasons=tuple({row.reason for row in rows}))
 
 
-def node_case_verdict(name, provider="openvino"):
+def node_case_verdict(name, provider):
     return _verdict(lambda: node_cases.check(node_cases.all_cases()[name], [provider, "cpu"]))
-
-
-def node_case_verdicts(every=1):
-    return {name: node_case_verdict(name) for name in names_of_node_cases()[::every]}
 
 
 def probe_verdict(probe, options):
