@@ -31,9 +31,10 @@ from gpu_ep.kernels.intrinsics import (
     where,
 )
 from gpu_ep.kernels.packs import lane_numbers, load_each
-from gpu_ep.schedules.attention import MODERATE_MASK, PACK, TILE_KEYS, TILE_QUERIES, TILE_THREADS
+from gpu_ep.schedules.attention import PACK, TILE_KEYS, TILE_QUERIES, TILE_THREADS
 from gpu_ep.steps import WARP
 from tercet.formula import Formula
+from tercet.plan.attention_masks import MODERATE_MASK
 
 # A thread has SIDE adjacent queries, and SIDE keys that lie a TEAM apart. A team thus has whole rows.
 SIDE = 4
@@ -124,7 +125,7 @@ def _inspector(weighting: Formula | None) -> Any:
         if mask is not None:
             is_masked = True
             for key in range(sizes.keys):
-                if element(mask, batch, row, key) > MODERATE_MASK:
+                if element(mask, batch, row, key) > -MODERATE_MASK:
                     is_masked = False
                     break
             suspect |= is_masked

@@ -29,8 +29,6 @@ WIDTHS = (32, 64, 128)
 MAX_KEPT_SCORES = 8192
 # Operands are staged as float32, in packs of at most this many.
 PACK = 4
-# Below this, a mask would round away the 16-bit scores that it is added to, which a library does not do.
-MODERATE_MASK = -128.0
 
 
 class Sizes(NamedTuple):

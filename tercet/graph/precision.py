@@ -83,6 +83,8 @@ def _constants(node: ir.Node) -> Iterator[np.ndarray]:
     for position, value in enumerate(node.inputs):
         if value and position in narrowed_inputs(node) and (array := constant_of(value)) is not None:
             yield array
+    if name_of(node) in _MATRIX_PRODUCTS:
+        yield from (np.array(node.attributes.get_float(name, 1.0)) for name in ("alpha", "beta"))
 
 
 def _magnitude(array: np.ndarray) -> float:

@@ -27,8 +27,11 @@ def fuse_attention(
         if isinstance(first, MatMul) and id(first) not in taken and (found := _match(flow, first)):
             attention, parts = found
             if can_fuse(attention):
-                new = masks.made_plain(attention) if wants_mask(attention) else [attention]
-                flow.replace(parts, new, max(parts, key=flow.position))
+                last = max(parts, key=flow.position)
+                new = (
+                    masks.made_plain(attention, flow.position(last)) if wants_mask(attention) else [attention]
+                )
+                flow.replace(parts, new, last)
                 taken.update(map(id, parts))
     return flow.program()
 

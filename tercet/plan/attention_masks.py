@@ -4,13 +4,15 @@ import math
 from dataclasses import replace
 
 from tercet import dtypes
-from tercet.formula import Formula, Term
+from tercet.formula import Formula, Term, where
 from tercet.plan.dataflow import with_numbers
 from tercet.primitives import Attention, Map, Primitive
 from tercet.tensor import Tensor
 
 # A mask's rows start at multiples of this many elements.
 MASK_PITCH = 8
+# In 16 bits, a mask of more than this magnitude is coarser than the scores that it is added to.
+MODERATE_MASK = 16.0
 _FLOATS = tuple(map(dtypes.name_of, (dtypes.FLOAT32, *dtypes.HALVES)))
 
 
@@ -67,10 +69,11 @@ class Masks:
 
     def __init__(self) -> None:
         self._made: dict[tuple[object, ...], Tensor] = {}
+        self._positions: dict[tuple[object, ...], int] = {}
 
-    def made_plain(self, attention: Attention) -> list[Primitive]:
+    def made_plain(self, attention: Attention, position: int) -> list[Primitive]:
         """The attention, with `plain_scale` and `mask` if it has that form, after any map that makes the mask."""
-        scoring, _ = with_numbers(attention.scoring, attention.operands, [dtypes.FLOAT32])
+        scoring, varying = with_numbers(attention.scoring, attention.operands, [dtypes.FLOAT32])
         factor = linear_factor(scoring, may_add=True)
         # A library looks for the largest score before it scales.
         if (
@@ -84,7 +87,11 @@ class Masks:
             return [plain]
 
         def mask_of(*terms: Term) -> Term:
-            return attention.scoring(Formula.constant(0, dtypes.FLOAT32)(steps=terms[0].steps), *terms)
+            mask = attention.scoring(Formula.constant(0, dtypes.FLOAT32)(steps=terms[0].steps), *terms)
+            if all(x.dtype in (attention.q.dtype, dtypes.BOOL) for x in varying):
+                return mask
+            # Rounding would lose a large bias, such as ALiBi's. A NaN has its row computed again.
+            return where(mask > MODERATE_MASK, math.nan, mask)
 
         if not attention.operands:
             return [attention]
@@ -95,7 +102,9 @@ class Masks:
         formula = Formula.of(lambda *terms: mask_of(*terms).cast(dtype), [x.dtype for x in operands])
         # Layers have their numbers in buffers of their own, so those are compared by value.
         key, steps = with_numbers(formula, operands), []
-        if key not in self._made:
+        # Attentions come in the order of their first products, which need not be the order in which they run.
+        if position < self._positions.get(key, math.inf):
+            self._positions[key] = position
             *outer, keys = operands[0].shape
             rows = Tensor.empty((*outer, -(-keys // MASK_PITCH) * MASK_PITCH), dtype)
             self._made[key] = rows.slice(len(outer), 0, keys)

@@ -112,6 +112,27 @@ def test_rows_that_cudnn_promises_nothing_for_are_repaired(spelling):
     assert_matches_cpu(proto, feeds)
 
 
+@pytest.mark.parametrize("offset", [-100, 100, 3000])
+def test_a_large_float32_bias_is_not_rounded_to_16_bits(offset):
+    body = f"""{SPLIT} d = MatMul(qh, kh) s = Cast<to=1>(d) m = Add(s, mask) e = Softmax(m)
+        p = Cast<to=16>(e) {MERGE}"""
+    _, feeds = attention(kind="bfloat16")
+    feeds["q"] /= 8
+    feeds["mask"] = normal(2, 1, 5, 7) + offset
+    proto = graph(body, feeds, heads=np.array([0, 0, HEADS, -1]), merged=np.array([0, 0, -1]))
+    assert "FlashAttention" in names_of(scheduled(proto, feeds))
+    assert_matches_cpu(proto, feeds)
+
+
+def test_a_shared_mask_is_made_before_the_attention_that_ends_first():
+    body = f"""{SPLIT} d = MatMul(qh, kh) m = Add(d, mask) p = Softmax(m)
+        d2 = MatMul(vh, kh) m2 = Add(d2, mask) p2 = Softmax(m2) inner = MatMul(p2, qh) y = MatMul(p, inner)"""
+    proto, feeds = attention(body, "float16", keys=5)
+    feeds["k"] /= 8
+    assert names_of(scheduled(proto, feeds)).count("FlashAttention") == 2
+    assert_matches_cpu(proto, feeds)
+
+
 def test_rows_that_need_no_repair_cost_next_to_nothing():
     proto, feeds = attention("BERT", "float16")
     quiet = audit(proto, feeds).launches[-1].stats.thread_instructions

@@ -54,6 +54,11 @@ def test_weights_are_converted_once_for_every_shape_and_reader():
     assert weights == W.nbytes // 2
 
 
+def test_a_factor_out_of_range_keeps_its_product_in_float32():
+    proto = model("g (float[N,8] x) => (float[] y) { y = Gemm<alpha=1e5>(x, w) }", w=W)
+    assert narrowed(compare(proto, {"x": normal(2, 8)})) == []
+
+
 def test_it_is_opt_in_and_checked():
     proto = model("g (float[N,8] x) => (float[] y) { y = MatMul(x, w) }", w=W)
     assert narrowed(session(proto, cuda())) == []
