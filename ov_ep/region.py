@@ -76,7 +76,7 @@ class _Runner:
         provider: Provider = registry.create(registry.CPU, {}, options)
         if definition_of(self.region.nodes[0]).is_cold:
             provider = HostProvider(options, prepare=NotImplemented)
-        region = replace(self.region, provider=provider, device_outputs=set(), layouts={})
+        region = replace(self.region, provider=provider, layouts={})
         if provider.takes_layouts:
             assign_layouts(region)
         return provider.compile(region)

@@ -187,3 +187,9 @@ def minimum(a: Term, b: Term | float) -> Term:
 
 def where(condition: Term, chosen: Term | float, otherwise: Term | float) -> Term:
     return apply("where", condition, chosen, otherwise)
+
+
+def polynomial(x: Term, coefficients: Sequence[float]) -> Term:
+    """The lowest power comes first."""
+    first, *rest = coefficients
+    return apply("fma", x, polynomial(x, rest) if rest[1:] else rest[0], first)

@@ -36,8 +36,6 @@ class Region:
     shape_nodes: set[ir.Node] = field(default_factory=set)
     # Inputs whose values, and not only their shapes, decide the plan. They arrive on the host.
     deciding_inputs: set[ir.Value] = field(default_factory=set)
-    # Outputs that only this provider's later regions read, which may therefore stay on its device.
-    device_outputs: set[ir.Value] = field(default_factory=set)
     layouts: dict[ir.Node, Layout] = field(default_factory=dict)
     # Why the CPU provider has had to run it instead, for the latest inputs that its own provider gave up on.
     fallback: str | None = None

@@ -4,10 +4,9 @@ Each is within 3 units in the last place. The coefficients are minimax fits, low
 """
 
 import math
-from collections.abc import Sequence
 
 from tercet.dtypes import FLOAT32, INT32
-from tercet.formula import Formula, Term, apply, equal, maximum, minimum, where
+from tercet.formula import Formula, Term, apply, equal, maximum, minimum, polynomial, where
 
 _TANH_NEAR_ZERO = (-0.33333284, 0.13331491, -0.053743497, 0.020650579, -0.005717037)
 _ERF_NEAR_ZERO = (0.12837915, -0.37612534, 0.1128223, -0.026781958, 0.005016228, -0.00061112916)
@@ -19,11 +18,6 @@ _TWICE_ATANH = (0.66666776, 0.39977527, 0.29872158)
 _COARSE_LN2 = 0.693359375
 
 
-def _polynomial(x: Term, coefficients: Sequence[float]) -> Term:
-    first, *rest = coefficients
-    return apply("fma", x, _polynomial(x, rest) if rest[1:] else rest[0], first)
-
-
 def _exp(x: Term) -> Term:
     """2**n * exp(r) with |r| <= ln(2) / 2."""
     x = minimum(maximum(x, -104), 89)
@@ -31,7 +25,7 @@ def _exp(x: Term) -> Term:
     shifted = apply("fma", x, 1 / math.log(2), 12582912.0)
     n = shifted - 12582912.0
     r = apply("fma", n, _COARSE_LN2 - math.log(2), apply("fma", n, -_COARSE_LN2, x))
-    result = _polynomial(r, [1 / math.factorial(power) for power in range(8)])
+    result = polynomial(r, [1 / math.factorial(power) for power in range(8)])
     # In two halves, so that results near overflow and subnormal ones come out right.
     whole = shifted.bitcast(INT32) - 0x4B400000
     half = whole >> 1
@@ -41,7 +35,7 @@ def _exp(x: Term) -> Term:
 
 
 def _expm1(x: Term) -> Term:
-    series = x * _polynomial(x, [1 / math.factorial(power) for power in range(1, 10)])
+    series = x * polynomial(x, [1 / math.factorial(power) for power in range(1, 10)])
     return where(abs(x) < 0.7, series, _exp(x) - 1)
 
 
@@ -54,7 +48,7 @@ def _log(x: Term) -> Term:
     n = where(is_subnormal, exponent - 23, exponent).cast(FLOAT32)
     s = f / (f + 2)
     square = s * s
-    small = f - s * (f - square * _polynomial(square, _TWICE_ATANH))
+    small = f - s * (f - square * polynomial(square, _TWICE_ATANH))
     result = apply("fma", n, _COARSE_LN2, apply("fma", n, math.log(2) - _COARSE_LN2, small))
     return where(x > 0, where(x < math.inf, result, x), where(equal(x, 0), x - math.inf, math.nan))
 
@@ -68,15 +62,15 @@ def _log1p(x: Term) -> Term:
 
 def _tanh(x: Term) -> Term:
     size, square = abs(x), x * x
-    near = apply("fma", size * square, _polynomial(square, _TANH_NEAR_ZERO), size)
+    near = apply("fma", size * square, polynomial(square, _TANH_NEAR_ZERO), size)
     far = 1 - 2 / (_exp(size + size) + 1)
     return apply("copysign", where(size < 0.625, near, far), x)
 
 
 def _erf(x: Term) -> Term:
     size = minimum(abs(x), 4)
-    near = apply("fma", size, _polynomial(size * size, _ERF_NEAR_ZERO), size)
-    far = 1 - _exp(_polynomial(size, _LOG_ERFC))
+    near = apply("fma", size, polynomial(size * size, _ERF_NEAR_ZERO), size)
+    far = 1 - _exp(polynomial(size, _LOG_ERFC))
     return apply("copysign", where(size < 0.9, near, far), x)
 
 

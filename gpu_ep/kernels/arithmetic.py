@@ -18,6 +18,7 @@ from llvmlite import ir
 from numba.cuda import cgutils
 
 from gpu_ep.kernels.binding import Counter, Pointer, Value, converts, index_dtype, overloads, promoted
+from gpu_ep.kernels.trigonometry import TRIGONOMETRY
 from tercet import dtypes
 from tercet.formula_llvm import Emitter, element_type
 
@@ -47,6 +48,8 @@ class CudaEmitter(Emitter):
     """Scalar arithmetic. A GPU has no vector unit for a pack to use, so packs go lane by lane."""
 
     def math(self, op: str, dtype: np.dtype, *operands: ir.Value) -> ir.Value:
+        if op in TRIGONOMETRY and dtype == dtypes.FLOAT32:
+            return self.formula(TRIGONOMETRY[op], operands)
         name = f"__nv_{'fabs' if op == 'abs' else op}{'f' if dtype == dtypes.FLOAT32 else ''}"
         return call(self.builder, name, element_type(dtype), *operands)
 

@@ -166,9 +166,6 @@ def _connect(graph: ir.Graph, regions: list[Region], shape_nodes: set[ir.Node]) 
             readers = {region_of[node] for node in value.consumers()} - {region}
             if readers or value.is_graph_output():
                 region.outputs.append(value)
-            stays = all(r.provider is region.provider and value not in r.deciding_inputs for r in readers)
-            if readers and stays and not value.is_graph_output():
-                region.device_outputs.add(value)
     # In the graph's own order, a region that is the whole graph needs no reshuffling on each call.
     for region in regions:
         for values, declared in ((region.inputs, graph.inputs), (region.outputs, graph.outputs)):

@@ -49,7 +49,8 @@ def test_a_fused_chain_is_one_kernel_of_16_byte_accesses(dtype):
     report = check("t = Add(x, b) y = Max(t, s)", {"x": x, "b": bias, "s": skip}, np.maximum(x + bias, skip))
     (launch,) = report.launches
     assert launch.stats.stores.bytes_requested == x.nbytes
-    assert launch.stats.stores.requests == x.nbytes // (16 * steps.WARP)
+    # int64 is not packed, so that the kernels of masks and indices do not depend on a sentence's length.
+    assert launch.stats.stores.requests == x.nbytes // ((8 if dtype == dtypes.INT64 else 16) * steps.WARP)
     assert report.sector_use >= 0.9
 
 
@@ -238,3 +239,19 @@ def test_a_bad_index_names_the_first_failing_node_and_the_session_goes_on(bad):
     ):
         gathers.run(None, {"x": x, "i": np.array([0, bad]), "j": good})
     assert gathers.run(None, {"x": x, "i": good, "j": good})[0].tolist() == [3, 3]
+
+
+@pytest.mark.parametrize(("op", "ulps"), [("Sin", 2), ("Cos", 2), ("Tan", 4)])
+def test_trigonometry_is_accurate_for_every_exponent_without_local_memory(op, ulps):
+    every_exponent = np.arange(0, 1 << 32, 200003).astype(np.uint32).view(np.float32)
+    # The last is the float32 that comes closest to a multiple of pi / 2.
+    hard = np.float32([-0.0, np.inf, *np.arange(-999, 999) * np.pi / 4, 16367173 * 2.0**72])
+    feeds = {"x": np.concatenate([every_exponent, hard])}
+    proto = graph(f"y = {op}(x)", feeds, dtypes.FLOAT32)
+    with np.errstate(invalid="ignore"):
+        exact = getattr(np, op.lower())(feeds["x"].astype(np.float64))
+    for y in (audit(proto, feeds).outputs[0], run(proto, feeds, cuda())[0]):
+        known = ~np.isnan(exact)
+        np.testing.assert_array_equal(np.isnan(y), ~known)
+        np.testing.assert_array_equal(np.signbit(y[known]), np.signbit(exact[known]))
+        assert (abs(y - exact)[known] / np.spacing(abs(exact[known]).astype(np.float32))).max() < ulps
