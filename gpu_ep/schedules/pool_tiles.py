@@ -16,6 +16,8 @@ TILES_PER_SM = 4
 # Costs in instructions of one thread: to start a block, to move a byte, and to start a run or a patch.
 BLOCK_COST, BYTE_COST, RUN_COST, PATCH_COST = 200 * TILE_THREADS, 4, 16 * SECTOR_BYTES, 40
 TAP_COST = 4
+# A run wastes about a sector at its ends, so tiles whose runs are this long on average come first.
+LONG_RUN_BYTES = 16 * SECTOR_BYTES
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,10 @@ class Side:
         last = sum((extent - 1) * pitch for extent, pitch in zip(shape, pitches))
         return last + 2 * VECTOR_BYTES // self.itemsize <= self.capacity
 
-    def cost(self, tile: Shape, cut: int) -> int:
+    def traffic(self, tile: Shape, cut: int) -> tuple[int, int]:
+        """A tile's bytes, and the runs that they come in."""
         shape, _ = self.layout(tile, cut)
-        return math.prod(shape) * self.itemsize * BYTE_COST + math.prod(shape[:cut]) * RUN_COST
+        return math.prod(shape) * self.itemsize, math.prod(shape[:cut])
 
     def box(self, tile: Shape, cut: int, widest: int) -> Box:
         """`widest` is the size of the largest element that is laid out this way."""
@@ -93,12 +96,12 @@ def _candidates(x: Side, y: Side, steps: Shape) -> Iterator[tuple[Shape, int]]:
 def best_tile(x: Side, y: Side, steps: Shape, loads: int, sm_count: int) -> tuple[Shape, int] | None:
     """The cheapest candidate, if a patch of `steps` outputs has `loads` taps."""
 
-    def cost(candidate: tuple[Shape, int]) -> int:
+    def cost(candidate: tuple[Shape, int]) -> tuple[bool, int]:
         tile = candidate[0]
         tiles, patches = math.prod(map(ceil_div, y.extents, tile)), math.prod(map(ceil_div, tile, steps))
         work = ceil_div(patches, WARP) * WARP * (PATCH_COST + TAP_COST * loads)
-        return max(tiles, TILES_PER_SM * sm_count) * (
-            BLOCK_COST + x.cost(*candidate) + y.cost(*candidate) + work
-        )
+        nbytes, runs = map(sum, zip(x.traffic(*candidate), y.traffic(*candidate)))
+        each = BLOCK_COST + nbytes * BYTE_COST + runs * RUN_COST + work
+        return nbytes < runs * LONG_RUN_BYTES, max(tiles, TILES_PER_SM * sm_count) * each
 
     return min(_candidates(x, y, steps), key=cost, default=None)
