@@ -88,7 +88,8 @@ class _Trial:
                 )
                 routine.run(*addresses)
             self._device.download(result, addresses[-2] + channel * step * bias.dtype.itemsize)
-        expected = epilogue.activated(specials).astype(bias.dtype)
+        with np.errstate(over="ignore"):
+            expected = epilogue.activated(specials).astype(bias.dtype)
         return np.allclose(results[:, 0].astype(float), expected.astype(float), equal_nan=True)
 
 

@@ -59,6 +59,13 @@ def test_a_factor_out_of_range_keeps_its_product_in_float32():
     assert narrowed(compare(proto, {"x": normal(2, 8)})) == []
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_clip_at_the_largest_float32_gives_no_warning():
+    body = "c = Conv(x, w) d = Clip<min=0.0>(c) y = Conv(d, w)"
+    proto = model(f"g (float[N,8,4,4] x) => (float[] y) {{ {body} }}", 10, w=W.reshape(8, 8, 1, 1))
+    compare(proto, {"x": normal(1, 8, 4, 4)})
+
+
 def test_it_is_opt_in_and_checked():
     proto = model("g (float[N,8] x) => (float[] y) { y = MatMul(x, w) }", w=W)
     assert narrowed(session(proto, cuda())) == []
