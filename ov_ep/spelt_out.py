@@ -159,6 +159,26 @@ def _split_evenly(site: Site, x: Any) -> Any:
     return ops.variadic_split(x, np.int64(axis), sizes)
 
 
+def _skips_pixels(site: Site) -> bool:
+    """A kernel whose shape is not known may be a single pixel."""
+    kernel = site.get("kernel_shape") or (site.shape(1) or ())[2:]
+    is_strided = any(stride > 1 for stride in site.get("strides") or ())
+    return is_strided and site.get("group") == 1 and all(extent in (1, None) for extent in kernel)
+
+
+def _convolution_of_one_group(site: Site, x: Any, weights: Any, bias: Any = None) -> Any:
+    """It moves the stride of a plain 1x1 convolution up the graph, where it mixes up outputs and ignores pads.
+
+    It leaves a grouped one alone, and runs that with the same kernel.
+    """
+    ops, axes = runtime.operations(), _rank(x) - 2
+    pads, dilations = site.get("pads") or [0] * 2 * axes, site.get("dilations") or [1] * axes
+    padding = site.get("auto_pad").replace("NOTSET", "EXPLICIT")
+    grouped = ops.unsqueeze(weights, np.int64(0))
+    y = ops.group_convolution(x, grouped, site.get("strides"), pads[:axes], pads[axes:], dilations, padding)
+    return y if bias is None else ops.add(y, ops.reshape(bias, np.array([1, -1] + [1] * axes), False))
+
+
 def _non_max_suppression(site: Site, boxes: Any, scores: Any) -> Any:
     limit, overlap, score = (None if site.input(i) is None else site.array(i).item() for i in (2, 3, 4))
     # It drops a box whose overlap reaches the threshold, and ONNX only one that passes it.
@@ -194,6 +214,8 @@ def spelling_of(node: ir.Node) -> Callable[..., Any] | None:
         return _flattening_softmax
     if node.op_type == "Split" and "num_outputs" in node.attributes:
         return _split_evenly
+    if node.op_type == "Conv" and _skips_pixels(Site(node)):
+        return _convolution_of_one_group
     if node.op_type == "Gelu" and Site(node).get("approximate") == "none":
         return _gated_gelu if any(reader.op_type == "Mul" for reader in result.consumers()) else None
     return _SPELLINGS.get(node.op_type)

@@ -5,7 +5,7 @@ import numpy as np
 import onnx
 import pytest
 import support
-from openvino_harness import assert_matches_cpu, floats, integers, mixed_session
+from openvino_harness import assert_matches_cpu, check, floats, integers, mixed_session
 from support import model, normal
 
 import tercet
@@ -132,3 +132,26 @@ def test_an_input_with_a_default_can_be_given_or_left_out():
     session = support.session(proto, "openvino")
     assert_matches_cpu(session, proto, {"x": normal(3)})
     assert_matches_cpu(session, proto, {"x": normal(3), "k": normal(3, seed=2)})
+
+
+@pytest.mark.parametrize("pads", ["0, 0, 0, 0", "1, 1, 0, 1"])
+@pytest.mark.parametrize(
+    ("nodes", "outputs"),
+    [
+        ("a = Add(p, q)", "y"),
+        ("a = Relu(q)", "y"),
+        ("a = Max(q, p)", "y, q"),
+        ("s = Sigmoid(q) a = Mul(p, s)", "y"),
+        ("s = Add(q, row) a = Relu(s)", "y, s"),
+        ("v, i = TopK<axis = 1>(x, two) a = Mul(v, q)", "y, i"),
+        ("c = Conv<pads = [1, 1, 1, 1]>(q, w) a = Relu(c)", "y"),
+    ],
+)
+def test_the_stride_of_a_pointwise_convolution_stays_with_it(nodes, outputs, pads):
+    text = f"""g (float[1, 4, 6, 5] x) => ({outputs}) {{
+        p, q = Split<axis = 1>(x, halves)
+        {nodes}
+        y = Conv<strides = [2, 2], pads = [{pads}]>(a, w, b)
+    }}"""
+    constants = {"w": normal(2, 2, 1, 1), "b": normal(2), "row": normal(5)}
+    check(model(text, halves=integers(2, 2), two=integers(2), **constants), x=normal(1, 4, 6, 5))
