@@ -1,7 +1,7 @@
 """The vocabulary of the capability table. A condition on a shape or value holds while that is not known."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,9 @@ from ov_ep.geometry import Site, operands_of
 from tercet.graph.nodes import constant_of, dtype_of, inputs_of, is_used
 
 Condition = Callable[[Site], bool]
+
+# OpenVINO may drop these as doing nothing.
+_IDLE = ("Identity", "Dropout", "Cast", "Reshape", "Expand")
 
 
 def either(*conditions: Condition) -> Condition:
@@ -170,11 +173,86 @@ def not_after(op_type: str) -> Condition:
 
     def condition(site: Site) -> bool:
         source = inputs_of(site.node)[0].producer()
-        while source is not None and source.op_type in ("Identity", "Dropout", "Cast", "Reshape", "Expand"):
+        while source is not None and source.op_type in _IDLE:
             source = inputs_of(source)[0].producer()
         return source is None or source.op_type != op_type
 
     return condition
+
+
+def _sources(value: ir.Value | None, through: str) -> Iterator[ir.Node]:
+    """The nodes that feed it, directly or by way of idle nodes and these operators."""
+    passed, pending, seen = {*_IDLE, *through.split()}, [value] if value else [], set()
+    while pending:
+        source = pending.pop().producer()
+        if source is not None and source not in seen:
+            seen.add(source)
+            yield source
+            if source.op_type in passed:
+                pending += operands_of(source)
+
+
+def no_scale_for_each_position(site: Site) -> bool:
+    """No constant factor ahead of a convolution varies along the batch, or along an axis as long as the kernel."""
+    kernel = (site.shape(1) or ())[2:]
+    scales = (node for node in _sources(site.input(0), "Mul Div Neg Pad") if node.op_type in ("Mul", "Div"))
+    arrays = (Site(node, site.geometry).array(position) for node in scales for position in (0, 1))
+    return not any(
+        (array.ndim == len(kernel) + 2 and len(array) > 1)
+        or any(1 < extent == taps for extent, taps in zip(array.shape[::-1], kernel[::-1]))
+        for array in arrays
+        if array is not None
+    )
+
+
+def slope_suits_a_product(through: str) -> Condition:
+    """After a matrix product and these operators, PRelu's slope varies along the last axis at most."""
+    return lambda site: (
+        all(extent in (1, None) for extent in (site.shape(1) or ())[:-1])
+        or not any(node.op_type in ("MatMul", "Gemm") for node in _sources(site.input(0), through))
+    )
+
+
+def not_a_spelt_out_slope(site: Site) -> bool:
+    """It does not scale Relu(-x) or x - Abs(x) by a constant of several elements."""
+    for data, factor in ((0, 1), (1, 0)):
+        if (slope := site.array(factor)) is not None and slope.size > 1:
+            found = {node.op_type for node in _sources(site.input(data), "Neg Relu Sub")}
+            if ("Relu" in found and found & {"Neg", "Mul"}) or {"Sub", "Abs"} <= found:
+                return False
+    return True
+
+
+def _is_rotation(node: ir.Node) -> bool:
+    """Concat(-b, a) of two parts of a tensor."""
+    found = {each.op_type for each in _sources(node.inputs[0], "Neg Mul")}
+    return node.op_type == "Concat" and bool(found & {"Neg", "Mul"} and found & {"Slice", "Split"})
+
+
+def rotation_is_not_broadcast(site: Site) -> bool:
+    """In x * cos + rotation * sin, the factors fill the last axis and do not enlarge x."""
+    products = [node for value in site.node.inputs for node in _sources(value, "") if node.op_type == "Mul"]
+    factors = [value for node in products for value in node.inputs]
+    joins = (node for value in factors for node in _sources(value, "") if node.inputs and _is_rotation(node))
+    result = site.shape_of(site.node.outputs[0])
+    if len(products) < 2 or (join := next(joins, None)) is None or result is None or None in result:
+        return True
+    is_filled = all((shape := site.shape_of(value)) is None or shape[-1:] == result[-1:] for value in factors)
+    return is_filled and site.shape_of(join.outputs[0]) in (None, result)
+
+
+def computed(position: int) -> Condition:
+    return lambda site: site.array(position) is None
+
+
+def no_axes_from_a_number(site: Site) -> bool:
+    """A float constant of one element has no more axes than the other operand."""
+    pairs = ((site.array(0), site.shape(1)), (site.array(1), site.shape(0)))
+    return not any(
+        array.size == 1 and array.dtype.kind == "f" and array.ndim > max(len(other), 1)
+        for array, other in pairs
+        if array is not None and other is not None
+    )
 
 
 def operator_in(operators: str) -> Condition:

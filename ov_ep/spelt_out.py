@@ -97,12 +97,22 @@ def _log_sum_exp(site: Site, x: Any) -> Any:
     return ops.add(ops.reduce_max(x, axes, keeps_axes), _shifted_log_sum_exp(site, shifted, axes, keeps_axes))
 
 
+def _reducer(site: Site) -> Callable[..., Any]:
+    return getattr(runtime.operations(), site.node.op_type.replace("Reduce", "reduce_").lower())
+
+
 def _integer_reduction(site: Site, x: Any) -> Any:
     """On integers, it gets some rows wrong once it has fused the next operator in. Floats are exact here."""
-    ops = runtime.operations()
-    reduce = getattr(ops, site.node.op_type.replace("Reduce", "reduce_").lower())
+    ops, reduce = runtime.operations(), _reducer(site)
     result = reduce(ops.convert(x, np.float32), _reduced_axes(site, x), bool(site.get("keepdims")))
     return ops.convert(result, dtype_of(site.node.outputs[0]))
+
+
+def _reduction_without_axes(site: Site, x: Any) -> Any:
+    """Where it finds a softmax or a norm spelt out, it assumes that the reductions keep their axes."""
+    ops, axes = runtime.operations(), _reduced_axes(site, x)
+    kept = _reducer(site)(x, axes, True)
+    return ops.squeeze(kept, axes) if axes.size else kept
 
 
 def _layer_normalization(site: Site, x: Any, scale: Any, bias: Any = None) -> Any:
@@ -210,6 +220,8 @@ def spelling_of(node: ir.Node) -> Callable[..., Any] | None:
     result = node.outputs[0]
     if node.op_type.startswith("Reduce") and dtype_of(result).kind == "i":
         return _integer_reduction
+    if node.op_type in ("ReduceSum", "ReduceMean", "ReduceMax") and not Site(node).get("keepdims"):
+        return _reduction_without_axes
     if node.op_type == "Softmax" and _flattens(node):
         return _flattening_softmax
     if node.op_type == "Split" and "num_outputs" in node.attributes:

@@ -155,3 +155,46 @@ def test_the_stride_of_a_pointwise_convolution_stays_with_it(nodes, outputs, pad
     }}"""
     constants = {"w": normal(2, 2, 1, 1), "b": normal(2), "row": normal(5)}
     check(model(text, halves=integers(2, 2), two=integers(2), **constants), x=normal(1, 4, 6, 5))
+
+
+FUSIONS = {
+    "a sum without its axis": "e = Exp(x) s = ReduceSum<keepdims = 0>(e, last) y = Div(e, s)",
+    "a maximum without its axis": (
+        "m = ReduceMax<keepdims = 0>(x, last) d = Sub(x, m) e = Exp(d) s = ReduceSum(e, last) y = Div(e, s)"
+    ),
+    "a mean without its axis": (
+        "p = Pow(x, two) m = ReduceMean<keepdims = 0>(p, last) a = Add(m, two) s = Sqrt(a) "
+        "n = Div(x, s) y = Mul(row, n)"
+    ),
+    "a factor for each row": "a = Mul(x, column) y = Conv<pads = [1, 1, 1, 1]>(a, w)",
+    "a divisor for each column": "a = Div(x, row) p = Pad(a, pads) y = Conv(p, w)",
+    "a slope for each channel": "a = MatMul(x, square) b = Add(a, row) y = PRelu(b, channels)",
+    "padding ahead of ConvTranspose": (
+        "p = Pad(x, pads) c = ConvTranspose<pads = [1, 1, 1, 1], strides = [2, 2]>(p, w) y = GlobalAveragePool(c)"
+    ),
+    "a product with a vector": "m = ReduceMax<keepdims = 0>(x, outer) a = MatMul(m, row) y = Mul(a, row)",
+    "PRelu from Relu": "a = Relu(x) n = Neg(x) r = Relu(n) m = Mul(r, row) y = Sub(a, m)",
+    "PRelu from Abs": "a = Relu(x) n = Abs(x) d = Sub(x, n) m = Mul(d, row) h = Div(m, two) y = Add(a, h)",
+    "a rotation by one angle": (
+        "a, b = Split<axis = 3>(x, halves) n = Neg(b) c = Concat<axis = -1>(n, a) "
+        "s = Mul(c, column) t = Mul(x, column) y = Add(t, s)"
+    ),
+    "a number with more axes": "y = Add(x, deep)",
+}
+
+
+@pytest.mark.parametrize("nodes", FUSIONS.values(), ids=FUSIONS)
+def test_a_pattern_that_it_fuses_wrongly_gives_the_cpu_providers_result(nodes, monkeypatch):
+    monkeypatch.setattr("ov_ep.work.pays_for_its_boundary", lambda region: True)
+    shapes = {"row": [4], "column": [4, 1], "channels": [4, 1, 1], "square": [4, 4], "deep": [1] * 5}
+    proto = model(
+        f"g (float[1, 4, 4, 4] x) => (y) {{ {nodes} }}",
+        w=normal(4, 4, 4, 4) / 16,
+        two=np.float32(2),
+        last=integers(-1),
+        outer=integers(0, 1),
+        halves=integers(2, 2),
+        pads=integers(0, 0, 1, 1, 0, 0, 1, 1),
+        **{name: normal(*shape) for name, shape in shapes.items()},
+    )
+    assert_matches_cpu(mixed_session(proto), proto, {"x": normal(1, 4, 4, 4, seed=1)})
