@@ -216,6 +216,8 @@ TABLE: tuple[Claim | Need, ...] = (
     Need("Clip", _floats, "it gives zeros for integers with one bound", fixed_in=(2026, 5)),
     Need("ReduceMax ReduceMin ReduceLogSumExp LogSoftmax", c.not_after("Concat"),
          "it loses the kept axes of an extreme that follows a Concat", fixed_in=(2026, 5)),
+    Need("AveragePool", c.either(_rounds_down, c.not_after("Pad")),
+         "with ceil_mode it counts taps beyond a Pad that it folds in", fixed_in=(2026, 5)),
     Need("Swish", c.attribute("alpha", 1), "it ignores alpha", fixed_in=(2026, 5)),
     Need("Pad", c.left_out(3), "it ignores Pad's axes", fixed_in=(2026, 5)),
     Need("ScatterND", c.attribute("reduction", "none"), "it has no reductions for ScatterND", fixed_in=(2026, 5)),

@@ -179,6 +179,9 @@ FUSIONS = {
         "a, b = Split<axis = 3>(x, halves) n = Neg(b) c = Concat<axis = -1>(n, a) "
         "s = Mul(c, column) t = Mul(x, column) y = Add(t, s)"
     ),
+    "padding ahead of ceil_mode": (
+        "p = Pad(x, pads) y = AveragePool<kernel_shape = [3, 3], strides = [2, 2], ceil_mode = 1>(p)"
+    ),
     "a number with more axes": "y = Add(x, deep)",
 }
 
