@@ -195,7 +195,9 @@ def _sources(value: ir.Value | None, through: str) -> Iterator[ir.Node]:
 def no_scale_for_each_position(site: Site) -> bool:
     """No constant factor ahead of a convolution varies along the batch, or along an axis as long as the kernel."""
     kernel = (site.shape(1) or ())[2:]
-    scales = (node for node in _sources(site.input(0), "Mul Div Neg Pad") if node.op_type in ("Mul", "Div"))
+    scales = (
+        node for node in _sources(site.input(0), "Add Sub Mul Div Neg Pad") if node.op_type in ("Mul", "Div")
+    )
     arrays = (Site(node, site.geometry).array(position) for node in scales for position in (0, 1))
     return not any(
         (array.ndim == len(kernel) + 2 and len(array) > 1)

@@ -168,6 +168,7 @@ FUSIONS = {
     ),
     "a factor for each row": "a = Mul(x, column) y = Conv<pads = [1, 1, 1, 1]>(a, w)",
     "a divisor for each column": "a = Div(x, row) p = Pad(a, pads) y = Conv(p, w)",
+    "a factor ahead of a zero": "a = Mul(x, column) b = Add(a, zero) y = Conv<pads = [1, 1, 1, 1]>(b, w)",
     "a slope for each channel": "a = MatMul(x, square) b = Add(a, row) y = PRelu(b, channels)",
     "padding ahead of ConvTranspose": (
         "p = Pad(x, pads) c = ConvTranspose<pads = [1, 1, 1, 1], strides = [2, 2]>(p, w) y = GlobalAveragePool(c)"
@@ -193,6 +194,7 @@ def test_a_pattern_that_it_fuses_wrongly_gives_the_cpu_providers_result(nodes, m
     proto = model(
         f"g (float[1, 4, 4, 4] x) => (y) {{ {nodes} }}",
         w=normal(4, 4, 4, 4) / 16,
+        zero=np.float32(0),
         two=np.float32(2),
         last=integers(-1),
         outer=integers(0, 1),
