@@ -30,12 +30,6 @@ def build(kernel: Kernel, signature: Any) -> bytes:
     return code
 
 
-def assembly(kernel: Kernel, signature: Any) -> str:
-    """What a launch's kernel compiles to, for reading."""
-    with global_compiler_lock:
-        return _library(kernel, signature).get_asm_str()
-
-
 def _library(kernel: Kernel, signature: Any) -> Any:
     """A signature of None is a plain function of int64 arguments; the thread pool is made of those."""
     module, factory = kernel.factory.split(".")
