@@ -124,6 +124,7 @@ TABLE: tuple[Claim | Need, ...] = (
     Limit("PRelu", c.slope_suits_a_product(f"{ARITHMETIC} Div Clip {FUNCTIONS} {ACTIVATIONS} BatchNormalization"),
           "fused into a matrix product, its slope runs along the last axis"),
     Limit("Add Sub Mul Div Pow", c.no_axes_from_a_number, "it drops the axes that a constant of one element adds"),
+    Need("Add Sub", c.no_large_offset_ahead, "it combines the constants, and loses the rounding between them"),
     Limit("Mul", c.not_a_spelt_out_slope, "it makes a PRelu of this, with the slope on another axis"),
     Limit("Add", c.rotation_is_not_broadcast, "it makes a rotary embedding of this, which cannot broadcast"),
     Limit("Clip", c.both(c.rank(1, 0, 0), c.rank(2, 0, 0)), "it broadcasts the input to the shape of min or max"),

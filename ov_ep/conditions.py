@@ -243,6 +243,17 @@ def rotation_is_not_broadcast(site: Site) -> bool:
     return is_filled and site.shape_of(join.outputs[0]) in (None, result)
 
 
+def no_large_offset_ahead(site: Site) -> bool:
+    """It does not add a float constant to a sum that has a large one, which is a way to round."""
+
+    def offsets(node: ir.Node) -> list[np.ndarray]:
+        arrays = (Site(node, site.geometry).array(position) for position in (0, 1))
+        return [array for array in arrays if array is not None and array.dtype.kind == "f"]
+
+    sums = (n for value in site.node.inputs for n in _sources(value, "") if n.op_type in ("Add", "Sub"))
+    return not offsets(site.node) or all(abs(a).max(initial=0) < 1024 for n in sums for a in offsets(n))
+
+
 def computed(position: int) -> Condition:
     return lambda site: site.array(position) is None
 

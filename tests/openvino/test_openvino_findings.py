@@ -183,6 +183,7 @@ FUSIONS = {
     "padding ahead of ceil_mode": (
         "p = Pad(x, pads) y = AveragePool<kernel_shape = [3, 3], strides = [2, 2], ceil_mode = 1>(p)"
     ),
+    "rounding by a large offset": "a = Add(x, large) y = Sub(a, large)",
     "a number with more axes": "y = Add(x, deep)",
 }
 
@@ -196,6 +197,7 @@ def test_a_pattern_that_it_fuses_wrongly_gives_the_cpu_providers_result(nodes, m
         w=normal(4, 4, 4, 4) / 16,
         zero=np.float32(0),
         two=np.float32(2),
+        large=np.float32(12582912),
         last=integers(-1),
         outer=integers(0, 1),
         halves=integers(2, 2),
