@@ -10,14 +10,14 @@ from cpu_ep.schedules.epilogue import Epilogue
 from cpu_ep.schedules.windows import axes_of, pixel_steps
 from tercet.dtypes import computed_as
 from tercet.primitives import Conv, Map
-from tercet.tensor import Tensor
+from tercet.tensor import Tensor, order_of
 
 # The sums of one item stay in L1.
 PART_ELEMENTS = 4096
 
 
 def suits(conv: Conv) -> bool:
-    return conv.layout == "NHWC" and 1 < conv.groups == conv.x.shape[1] == conv.y.shape[1]
+    return 1 < conv.groups == conv.x.shape[1] == conv.y.shape[1]
 
 
 def _dense(taps: Tensor) -> tuple[Tensor, list[Map]]:
@@ -29,7 +29,11 @@ def schedule(conv: Conv, context: Context) -> list[Launch]:
     images, channels = conv.x.shape[:2]
     dtype, (axes, outputs) = computed_as(conv.x.dtype), axes_of(conv.window, conv.x, conv.y)
     taps = conv.w.select(1, 0).permute((*range(1, conv.w.rank - 1), 0))
-    launches: list[Launch] = []
+    x, launches = conv.x, []
+    if conv.layout == "NCHW":
+        # Turning the input, and the sums back in the epilogue, costs far less than the GEMM would.
+        x = Tensor.empty(x.shape, x.dtype, order_of("NHWC", x.rank))
+        launches = elementwise.schedule(elementwise.copy(conv.x, x))
     weights = elementwise.relaid(taps, "taps", _dense, context, launches)
     parts = min(ceil_div(outputs[2] * channels, PART_ELEMENTS), outputs[2])
     # Parts start on multiples of 16, so one can be that much longer than the rest.
@@ -38,7 +42,7 @@ def schedule(conv: Conv, context: Context) -> list[Launch]:
     epilogue = Epilogue(conv, [tensor.permute((0, 2, 1)) for tensor in flat if tensor], sums, channels)
     lanes = target.lanes_within(channels, dtype, 4)
     arguments = {
-        "x": conv.x,
+        "x": x,
         "w": weights,
         "channels": channels,
         "axes": axes,

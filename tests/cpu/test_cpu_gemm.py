@@ -45,12 +45,13 @@ def test_a_residual_of_any_broadcast_is_added(other, layout):
 
 @pytest.mark.parametrize("seed", range(20))
 @pytest.mark.parametrize("channels", [3, 70])
-def test_depthwise_conv_matches_onnx_runtime(seed, channels):
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_depthwise_conv_matches_onnx_runtime(seed, channels, layout):
     attributes, x, w = random_conv(seed)
     attributes = f"group={channels}," + attributes.partition(",")[2]
     x, w = normal(len(x), channels, *x.shape[2:]), normal(channels, 1, *w.shape[2:])
     proto = conv_model(attributes, x, w, "s = Mul(c, r) y = Relu(s)", r=normal(len(x), *[1] * (x.ndim - 1)))
-    assert_matches_ort(proto, {"x": x})
+    assert_matches_ort(proto, {"x": x}, layout)
 
 
 @pytest.mark.parametrize("auto_pad", ["SAME_UPPER", "SAME_LOWER", "VALID"])
